@@ -1,0 +1,23 @@
+"""Kernels for Kimi-style models: tensors in, tensors out.
+
+`kimi_kernels.ops` holds the Triton kernels and `kimi_kernels.reference` their PyTorch twins, under the same
+names and signatures. `load_backend` returns one of the two.
+"""
+
+from kimi_kernels.backend import Backend, BackendError, load_backend
+from kimi_kernels.expert_weights import INT4_GROUP, ExpertWeights
+from kimi_kernels.records import DecodePlan, ExpertGroups, RoutingRule, SharedExpert, patch_grid, plan_decode
+
+__all__ = [
+    "INT4_GROUP",
+    "Backend",
+    "BackendError",
+    "DecodePlan",
+    "ExpertGroups",
+    "ExpertWeights",
+    "RoutingRule",
+    "SharedExpert",
+    "load_backend",
+    "patch_grid",
+    "plan_decode",
+]

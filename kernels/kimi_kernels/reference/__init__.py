@@ -1,0 +1,46 @@
+"""The PyTorch twin of every operation: the specification in tests, and the backend on a CPU.
+
+The docstrings here define each operation for both backends. Tensors may be views with any strides, as long as
+the last axis is contiguous; caches, weights and tables are contiguous. Index tensors are int32.
+
+A layer's paged cache is [pages, kv heads, page size, width]. An MLA row is the latent and then the rotary key,
+with one kv head; a GQA row is the key and then the value. A token's slot is page * page size + offset.
+"""
+
+from kimi_kernels.reference.attention import (
+    flash_attention,
+    gqa_decode,
+    gqa_prefill,
+    merge_attention,
+    mla_absorb_query,
+    mla_decode,
+)
+from kimi_kernels.reference.experts import int4_layout, moe, swiglu
+from kimi_kernels.reference.norm import layer_norm, rms_norm
+from kimi_kernels.reference.patches import pack_patches, pool_patches
+from kimi_kernels.reference.rope import gqa_rope_cache, mla_rope_cache, rotate_pairs
+from kimi_kernels.reference.routing import group_by_expert, route, top_k_experts
+
+NAME = "torch"
+
+__all__ = [
+    "flash_attention",
+    "gqa_decode",
+    "gqa_prefill",
+    "gqa_rope_cache",
+    "group_by_expert",
+    "int4_layout",
+    "layer_norm",
+    "merge_attention",
+    "mla_absorb_query",
+    "mla_decode",
+    "mla_rope_cache",
+    "moe",
+    "pack_patches",
+    "pool_patches",
+    "rms_norm",
+    "rotate_pairs",
+    "route",
+    "swiglu",
+    "top_k_experts",
+]

@@ -1,0 +1,79 @@
+"""Rotary embeddings, and the cache writes that they are fused with.
+
+A rotary table is fp32 [positions, 2, width / 2]: each position's cosines, then its sines. The table alone
+decides between plain RoPE, YaRN and the vision tower's 2-D form.
+"""
+
+import torch
+from torch import Tensor
+
+from kimi_kernels.reference.norm import rms_norm
+
+
+def rotate_pairs(x: Tensor, table: Tensor, positions: Tensor | None = None) -> None:
+    """Interleaved RoPE in place on x [tokens, heads, width]: columns 2i and 2i + 1 turn together.
+
+    Without `positions`, token t uses row t of the table.
+    """
+    cos, sin = (table[: len(x)] if positions is None else table[positions])[:, None].unbind(2)
+    even, odd = x[..., 0::2].float(), x[..., 1::2].float()
+    x.copy_(torch.stack((even * cos - odd * sin, odd * cos + even * sin), dim=-1).flatten(2))
+
+
+def mla_rope_cache(
+    kv: Tensor,
+    kv_norm: Tensor,
+    query: Tensor | None,
+    query_norm: Tensor | None,
+    eps: float,
+    table: Tensor,
+    positions: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+) -> tuple[Tensor, Tensor | None]:
+    """Finish MLA's down-projection: return (cache rows [tokens, latent + rope], normalised query latent).
+
+    kv is [tokens, latent + rope]. Its latent is normalised, its rotary key is turned in interleaved pairs,
+    and the row is written to the cache unless its slot is negative. `query` [tokens, rank] is None in a model
+    without a low-rank query.
+    """
+    latent = len(kv_norm)
+    rows = torch.cat((rms_norm(kv[:, :latent], kv_norm, eps)[0], kv[:, latent:]), dim=1)
+    rotate_pairs(rows[:, None, latent:], table, positions)
+    _write_cache(cache, slots, rows[:, None])
+    return rows, None if query is None or query_norm is None else rms_norm(query, query_norm, eps)[0]
+
+
+def gqa_rope_cache(
+    qkv: Tensor,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    eps: float,
+    table: Tensor,
+    positions: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+) -> Tensor:
+    """Return the turned queries [tokens, heads, width], and cache each token whose slot is not negative.
+
+    qkv is [tokens, heads + 2 * kv heads, width]. Queries and keys get a per-head RMS norm (both or neither),
+    then half-split RoPE: column i turns with column i + width / 2.
+    """
+    kv_heads = cache.shape[1]
+    heads = qkv.shape[1] - 2 * kv_heads
+    both = qkv[:, : heads + kv_heads].float()
+    if query_norm is not None and key_norm is not None:
+        weight = torch.cat((query_norm.expand(heads, -1), key_norm.expand(kv_heads, -1)))
+        both = torch.nn.functional.rms_norm(both, query_norm.shape, eps=eps) * weight
+    cos, sin = table[positions][:, None].unbind(2)
+    low, high = both.chunk(2, dim=-1)
+    turned = torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1).to(qkv.dtype)
+    _write_cache(cache, slots, torch.cat((turned[:, heads:], qkv[:, heads + kv_heads :]), dim=-1))
+    return turned[:, :heads]
+
+
+def _write_cache(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
+    live = slots >= 0
+    if not live.all():
+        slots, rows = slots[live], rows[live]
+    cache[slots // cache.shape[2], :, slots % cache.shape[2]] = rows

@@ -1,0 +1,13 @@
+"""The two failures that users cause and can cure. Each message is one sentence that names the cause."""
+
+
+class StartupError(Exception):
+    """The model or the settings cannot be served."""
+
+
+class RequestError(ValueError):
+    """One request is invalid. No other request is affected."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
