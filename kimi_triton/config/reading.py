@@ -1,0 +1,241 @@
+"""From a checkpoint's JSON files to a `ModelConfig`. A key that changes the arithmetic is obeyed or refused."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kimi_triton.config.rope import RopeConfig, read_rope
+from kimi_triton.config.section import Section, read_section
+from kimi_triton.config.shapes import INT4_GROUP, GQAConfig, MLAConfig, ModelConfig, MoEConfig, VisionConfig
+
+MLA_TYPES = ("kimi_k2", "deepseek_v3")
+MODEL_TYPES = ("kimi_k25", *MLA_TYPES, "qwen3_moe", "qwen3", "llama")
+SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+def load_model_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
+    """Read config.json with `overrides` merged in key by key, and the optional files beside it."""
+    root = read_section(folder / "config.json")
+    root = replace(root, values=_merged(root.values, overrides or {}))
+    generation = read_section(folder / "generation_config.json", required=False)
+
+    model_type = root.choice("model_type", *MODEL_TYPES, required=True)
+    has_vision = model_type == "kimi_k25"
+    text = root.section("text_config") if has_vision else root
+    text_type = text.choice("model_type", *MLA_TYPES) if has_vision else model_type
+    if has_vision and "num_hidden_layers" in root:
+        root.refuse("num_hidden_layers", "inside text_config")
+    text.choice("hidden_act", "silu")
+
+    hidden_size, num_layers = text.integer("hidden_size"), text.integer("num_hidden_layers")
+    vocab_size, max_positions = text.integer("vocab_size"), text.integer("max_position_embeddings")
+    attention: MLAConfig | GQAConfig
+    if text_type in MLA_TYPES:
+        attention, rope = _read_mla(text, max_positions)
+        moe = _read_deepseek_moe(text, num_layers)
+    else:
+        attention, rope = _read_gqa(text, max_positions, head_norms=text_type != "llama")
+        moe = _read_qwen_moe(text, num_layers) if text_type == "qwen3_moe" else None
+
+    eos_ids = (each for section in (generation, root, text) for each in section.indices("eos_token_id"))
+    return ModelConfig(
+        model_type=model_type,
+        vocab_size=vocab_size,
+        hidden_size=hidden_size,
+        num_layers=num_layers,
+        max_positions=max_positions,
+        dtype=_read_dtype(root, text),
+        norm_eps=text.number("rms_norm_eps", 1e-6),
+        tied_embeddings=root.flag("tie_word_embeddings", text.flag("tie_word_embeddings", False)),
+        attention=attention,
+        rope=rope,
+        mlp_width=text.integer("intermediate_size"),
+        mlp_bias=text_type == "llama" and text.flag("mlp_bias", False),
+        moe=moe,
+        int4_layers=_read_int4_layers(root, text, moe),
+        num_draft_layers=text.integer("num_nextn_predict_layers", 0, least=0),
+        vision=_read_vision(root.section("vision_config"), folder) if has_vision else None,
+        media_token_id=_read_media_token(root, vocab_size) if has_vision else None,
+        eos_token_ids=tuple(dict.fromkeys(eos_ids)),
+        generation_defaults=_read_sampling(generation),
+    )
+
+
+def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in overrides.items():
+        nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = _merged(merged[key], value) if nested else value
+    return merged
+
+
+def _read_dtype(root: Section, text: Section) -> str:
+    for section in (root, text):
+        for key in ("dtype", "torch_dtype"):
+            if key in section:
+                return section.choice(key, "bfloat16", "float16", "float32")
+    return "float32"
+
+
+def _read_sampling(generation: Section) -> dict[str, float]:
+    return {
+        key: generation.integer(key, least=-1) if key == "top_k" else generation.number(key, zero_ok=True)
+        for key in SAMPLING_KEYS
+        if key in generation
+    }
+
+
+def _rotary_width(text: Section, key: str, default: int | None = None) -> int:
+    width = text.integer(key, default)
+    if width % 2:
+        text.refuse(key, "even, because RoPE turns pairs of columns")
+    return width
+
+
+def _read_mla(text: Section, max_positions: int) -> tuple[MLAConfig, RopeConfig]:
+    text.choice("rope_interleave", True)
+    nope_width = text.integer("qk_nope_head_dim")
+    rope = read_rope(text, _rotary_width(text, "qk_rope_head_dim"), max_positions)
+    attention = MLAConfig(
+        heads=text.integer("num_attention_heads"),
+        query_rank=text.integer("q_lora_rank") if "q_lora_rank" in text else None,
+        latent_width=text.integer("kv_lora_rank"),
+        nope_width=nope_width,
+        rope_width=rope.width,
+        value_width=text.integer("v_head_dim"),
+        bias=text.flag("attention_bias", False),
+        softmax_scale=(nope_width + rope.width) ** -0.5 * rope.softmax_factor,
+    )
+    return attention, rope
+
+
+def _read_gqa(text: Section, max_positions: int, head_norms: bool) -> tuple[GQAConfig, RopeConfig]:
+    text.choice("rope_interleaved", False)
+    text.choice("use_sliding_window", False)
+    text.choice("layer_types", ["full_attention"] * len(text.values.get("layer_types") or ()))
+    heads = text.integer("num_attention_heads")
+    kv_heads = text.integer("num_key_value_heads", heads)
+    if heads % kv_heads:
+        text.refuse("num_key_value_heads", f"a divisor of the {heads} attention heads")
+    width = _rotary_width(text, "head_dim", text.integer("hidden_size") // heads)
+    attention = GQAConfig(heads, kv_heads, width, head_norms, text.flag("attention_bias", False), width**-0.5)
+    return attention, read_rope(text, width, max_positions)
+
+
+def _read_deepseek_moe(text: Section, num_layers: int) -> MoEConfig | None:
+    first, step = text.integer("first_k_dense_replace", least=0), text.integer("moe_layer_freq", 1)
+    layers = frozenset(layer for layer in range(first, num_layers) if layer % step == 0)
+    if not layers:
+        return None
+    text.choice("topk_method", "noaux_tc")
+    num_experts, width = text.integer("n_routed_experts"), text.integer("moe_intermediate_size")
+    groups, top_groups = text.integer("n_group"), text.integer("topk_group")
+    if num_experts % groups:
+        text.refuse("n_group", f"a divisor of the {num_experts} experts")
+    if top_groups > groups:
+        text.refuse("topk_group", f"at most the {groups} groups")
+    return MoEConfig(
+        layers=layers,
+        num_experts=num_experts,
+        top_k=_read_top_k(text, num_experts // groups * top_groups),
+        width=width,
+        shared_width=width * text.integer("n_shared_experts", 0, least=0),
+        scoring=text.choice("scoring_func", "sigmoid"),
+        normalize=text.flag("norm_topk_prob", True),
+        scale=text.number("routed_scaling_factor"),
+        groups=groups,
+        top_groups=top_groups,
+    )
+
+
+def _read_qwen_moe(text: Section, num_layers: int) -> MoEConfig | None:
+    step = text.integer("decoder_sparse_step", 1)
+    layers = frozenset(range(step - 1, num_layers, step)).difference(text.indices("mlp_only_layers"))
+    num_experts = text.integer("num_local_experts" if "num_local_experts" in text else "num_experts", least=0)
+    if not layers or not num_experts:
+        return None
+    return MoEConfig(
+        layers=layers,
+        num_experts=num_experts,
+        top_k=_read_top_k(text, num_experts),
+        width=text.integer("moe_intermediate_size"),
+        shared_width=0,
+        scoring="softmax",
+        normalize=text.flag("norm_topk_prob", False),
+    )
+
+
+def _read_top_k(text: Section, eligible: int) -> int:
+    top_k = text.integer("num_experts_per_tok")
+    if top_k > eligible:
+        text.refuse("num_experts_per_tok", f"at most the {eligible} experts that a token can choose from")
+    return top_k
+
+
+def _read_int4_layers(root: Section, text: Section, moe: MoEConfig | None) -> frozenset[int]:
+    """Every MoE layer, if the config declares INT4. Its ignore list is unreliable: the loader looks instead."""
+    owner = root if "quantization_config" in root else text
+    if "quantization_config" not in owner:
+        return frozenset()
+    quantization = owner.section("quantization_config")
+    quantization.choice("quant_method", "compressed-tensors", required=True)
+    quantization.choice("format", "pack-quantized", required=True)
+    quantization.choice("kv_cache_scheme", None)
+    quantization.choice("transform_config", None, {})
+    groups = quantization.section("config_groups")
+    for group in map(groups.section, groups.values):
+        group.choice("input_activations", None)
+        group.choice("output_activations", None)
+        weights = group.section("weights")
+        weights.choice("type", "int")
+        weights.choice("num_bits", 4, required=True)
+        weights.choice("strategy", "group")
+        weights.choice("group_size", INT4_GROUP, required=True)
+        weights.choice("symmetric", True)
+        weights.choice("actorder", None, False, "weight", "static")  # these leave the columns in order
+    if moe is None:
+        return frozenset()
+    for key in ("hidden_size", "moe_intermediate_size"):
+        if text.integer(key) % INT4_GROUP:
+            text.refuse(key, f"a multiple of {INT4_GROUP} for INT4 experts")
+    return moe.layers
+
+
+def _read_media_token(root: Section, vocab_size: int) -> int:
+    token = root.integer("media_placeholder_token_id", least=0)
+    if token >= vocab_size:
+        root.refuse("media_placeholder_token_id", f"below the vocabulary size, {vocab_size}")
+    return token
+
+
+def _read_vision(vision: Section, folder: Path) -> VisionConfig:
+    vision.choice("pos_emb_type", "divided_fixed")
+    vision.choice("video_attn_type", "spatial_temporal")
+    vision.choice("merge_type", "sd2_tpool")
+    vision.choice("mm_projector_type", "patchmerger")
+    vision.choice("projector_hidden_act", "gelu")
+    hidden_size, heads = vision.integer("vt_hidden_size"), vision.integer("vt_num_attention_heads")
+    if hidden_size % (4 * heads):
+        vision.refuse("vt_hidden_size", f"a multiple of 4 for each of the {heads} heads, for 2-D RoPE")
+    kernel = vision.indices("merge_kernel_size") or (2,)
+    if len(set(kernel)) > 1 or 0 in kernel:
+        vision.refuse("merge_kernel_size", "two equal positive integers")
+
+    media = read_section(folder / "preprocessor_config.json", required=False).section("media_proc_cfg")
+    std = media.numbers("image_std", [0.5] * 3)
+    if min(std) <= 0:
+        media.refuse("image_std", "positive")
+    return VisionConfig(
+        hidden_size=hidden_size,
+        num_layers=vision.integer("vt_num_hidden_layers"),
+        heads=heads,
+        mlp_width=vision.integer("vt_intermediate_size"),
+        patch_size=vision.integer("patch_size", 14),
+        merge=kernel[0],
+        position_grid=(vision.integer("init_pos_emb_height", 64), vision.integer("init_pos_emb_width", 64)),
+        max_frames=vision.integer("init_pos_emb_time", 4),
+        projector_norm_eps=vision.number("projector_ln_eps", 1e-5),
+        mean=media.numbers("image_mean", [0.5] * 3),
+        std=std,
+    )

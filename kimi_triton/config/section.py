@@ -1,0 +1,97 @@
+"""Typed access to a JSON file, with errors that name the file and the key."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from kimi_triton.errors import StartupError
+
+
+@dataclass(frozen=True)
+class Section:
+    """One JSON object. A null counts as absent, and a key with no default is required."""
+
+    values: Mapping[str, Any]
+    file: str
+    path: str = ""  # the keys that lead here, each followed by a dot
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def section(self, key: str) -> "Section":
+        values = self._read(key, {}, "an object", lambda value: isinstance(value, Mapping))
+        return Section(values, self.file, f"{self.path}{key}.")
+
+    def integer(self, key: str, default: int | None = None, least: int = 1) -> int:
+        wanted = f"an integer of at least {least}"
+        return self._read(key, default, wanted, lambda value: type(value) is int and value >= least)
+
+    def number(self, key: str, default: float | None = None, zero_ok: bool = False) -> float:
+        def valid(value: Any) -> bool:
+            return _is_number(value) and (value > 0 or (zero_ok and value == 0))
+
+        return float(self._read(key, default, "0 or more" if zero_ok else "a positive number", valid))
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self._read(key, default, "true or false", lambda value: isinstance(value, bool))
+
+    def indices(self, key: str) -> tuple[int, ...]:
+        """One non-negative integer, a list of them, or none."""
+
+        def valid(value: Any) -> bool:
+            return all(type(each) is int and each >= 0 for each in _listed(value))
+
+        return tuple(_listed(self._read(key, [], "a list of non-negative integers", valid)))
+
+    def numbers(self, key: str, default: list[float]) -> tuple[float, ...]:
+        """A list as long as the default."""
+
+        def valid(value: Any) -> bool:
+            return isinstance(value, list) and len(value) == len(default) and all(map(_is_number, value))
+
+        return tuple(self._read(key, default, f"a list of {len(default)} numbers", valid))
+
+    def choice(self, key: str, *supported: Any, required: bool = False) -> Any:
+        """One of the supported values; the first is the default."""
+        wanted = "a supported value (" + ", ".join(json.dumps(each) for each in supported) + ")"
+        if key not in self and not required:
+            return supported[0]
+        return self._read(key, None, wanted, lambda value: value in supported)
+
+    def refuse(self, key: str, wanted: str) -> NoReturn:
+        if key not in self:
+            raise StartupError(f"{self.file} lacks {self.path}{key}, which must be {wanted}.")
+        stated = json.dumps(self.values[key], default=repr)
+        raise StartupError(f"{self.file} sets {self.path}{key} to {stated}, but it must be {wanted}.")
+
+    def _read(self, key: str, default: Any, wanted: str, valid: Callable[[Any], bool]) -> Any:
+        if key not in self and default is not None:
+            return default
+        if key not in self or not valid(self.values[key]):
+            self.refuse(key, wanted)
+        return self.values[key]
+
+
+def read_section(file: Path, required: bool = True) -> Section:
+    try:
+        values = json.loads(file.read_bytes())
+    except FileNotFoundError:
+        if required:
+            raise StartupError(f"{file.parent} has no {file.name}.") from None
+        values = {}
+    except (OSError, ValueError) as error:
+        raise StartupError(f"{file} cannot be read as JSON: {error}.") from None
+    if not isinstance(values, dict):
+        raise StartupError(f"{file} must hold a JSON object.")
+    return Section(values, file.name)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -1,0 +1,145 @@
+"""What a model is made of, and how much of it one tensor-parallel rank holds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from kimi_triton.config.rope import RopeConfig
+from kimi_triton.errors import StartupError
+
+INT4_GROUP = 32  # as in kimi_kernels, which cannot be imported without torch
+
+
+@dataclass(frozen=True)
+class MLAConfig:
+    """Multi-head latent attention. A head's query and key are `nope_width` + `rope_width` wide."""
+
+    heads: int
+    query_rank: int | None  # None: one full-rank query projection
+    latent_width: int
+    nope_width: int
+    rope_width: int
+    value_width: int
+    bias: bool
+    softmax_scale: float
+    # Moonshot's code and transformers both fix this, whatever `rms_norm_eps` says.
+    latent_norm_eps: float = 1e-6
+
+
+@dataclass(frozen=True)
+class GQAConfig:
+    heads: int
+    kv_heads: int
+    head_width: int
+    head_norms: bool  # an RMS norm on each query and key head
+    bias: bool
+    softmax_scale: float
+
+
+@dataclass(frozen=True)
+class MoEConfig:
+    layers: frozenset[int]  # the other layers have a dense MLP
+    num_experts: int
+    top_k: int
+    width: int
+    shared_width: int  # 0 without a shared expert
+    scoring: Literal["sigmoid", "softmax"]  # a sigmoid router also has a bias for ranking
+    normalize: bool
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+
+
+@dataclass(frozen=True)
+class VisionConfig:
+    hidden_size: int
+    num_layers: int
+    heads: int
+    mlp_width: int
+    patch_size: int  # pixels on a side
+    merge: int  # patches on a side of the block that becomes one token
+    position_grid: tuple[int, int]  # rows and columns of the learned position table
+    max_frames: int  # in one clip
+    projector_norm_eps: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    norm_eps: float = 1e-5
+    rope_base: float = 10_000.0
+
+    @property
+    def head_width(self) -> int:
+        return self.hidden_size // self.heads
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Head counts and MLP widths are those of one rank out of `tensor_parallel_size`."""
+
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    num_layers: int
+    max_positions: int
+    dtype: str
+    norm_eps: float
+    tied_embeddings: bool
+    attention: MLAConfig | GQAConfig
+    rope: RopeConfig
+    mlp_width: int
+    mlp_bias: bool
+    moe: MoEConfig | None
+    int4_layers: frozenset[int]  # layers whose routed experts are INT4
+    num_draft_layers: int  # multi-token-prediction layers, stored after the decoder's and not used
+    vision: VisionConfig | None
+    media_token_id: int | None
+    eos_token_ids: tuple[int, ...]
+    generation_defaults: Mapping[str, float] = field(hash=False)
+    tensor_parallel_size: int = 1
+
+    @property
+    def is_mla(self) -> bool:
+        return isinstance(self.attention, MLAConfig)
+
+    @property
+    def vocab_rows(self) -> int:
+        """Rows of the embedding and the head on one rank; the last rank's may end in padding."""
+        return -(-self.vocab_size // self.tensor_parallel_size)
+
+    def is_moe_layer(self, layer: int) -> bool:
+        return self.moe is not None and layer in self.moe.layers
+
+    def shard(self, tensor_parallel_size: int) -> "ModelConfig":
+        """One rank's shapes. The vision tower, the router and MLA's latents stay whole on every rank."""
+        size = tensor_parallel_size
+        if obstacle := self._obstacle_to(size):
+            working = [str(n) for n in range(1, self.attention.heads + 1) if not self._obstacle_to(n)]
+            raise StartupError(
+                f"Tensor-parallel size {size} cannot split {obstacle}; sizes that work: {', '.join(working)}."
+            )
+        attention = replace(self.attention, heads=self.attention.heads // size)
+        if isinstance(attention, GQAConfig):
+            attention = replace(attention, kv_heads=max(1, attention.kv_heads // size))
+        moe = self.moe
+        if moe is not None:
+            moe = replace(moe, width=moe.width // size, shared_width=moe.shared_width // size)
+        return replace(
+            self,
+            attention=attention,
+            mlp_width=self.mlp_width // size,
+            moe=moe,
+            tensor_parallel_size=self.tensor_parallel_size * size,
+        )
+
+    def _obstacle_to(self, size: int) -> str | None:
+        attention, moe = self.attention, self.moe
+        if size < 1 or attention.heads % size:
+            return f"{attention.heads} attention heads"
+        if isinstance(attention, GQAConfig) and attention.kv_heads % size and size % attention.kv_heads:
+            return f"{attention.kv_heads} key-value heads"
+        if self.mlp_width % size and not all(map(self.is_moe_layer, range(self.num_layers))):
+            return f"an MLP of width {self.mlp_width}"
+        if moe is not None and moe.width % size:
+            return f"experts of width {moe.width}"
+        if moe is not None and self.int4_layers and moe.width % (size * INT4_GROUP):
+            return f"experts of width {moe.width} into whole INT4 groups of {INT4_GROUP}"
+        return None
