@@ -1,0 +1,55 @@
+"""Keeps a marker that someone typed apart from a marker that the template wrote.
+
+Before the template runs, a guard is put after every character of the request that could open a marker. No
+marker can then start in the request's text, even one pieced together from two fields. The guards are taken
+out again before tokenising.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from kimi_triton.prompt.tokenizer import Tokenizer, require_unicode
+
+# A lone surrogate: valid text never holds one, so a request cannot forge it.
+GUARD = "\udfff"
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of a JSON value with every string changed, keys too."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {map_strings(key, change): map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_strings(item, change) for item in value]
+    return value
+
+
+class MarkerGuard:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._openers = {marker[0] for marker in tokenizer.markers}
+        longest_first = sorted(tokenizer.markers, key=len, reverse=True)
+        self._marker = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def protect(self, value: Any) -> Any:
+        return map_strings(value, self._protect_text)
+
+    def _protect_text(self, text: str) -> str:
+        require_unicode(text)
+        for opener in self._openers:
+            text = text.replace(opener, opener + GUARD)
+        return text
+
+    def encode(self, rendered: str) -> list[int]:
+        """Tokenise the output of a template that was given protected values."""
+        pieces = self._marker.split(rendered)  # text, marker, text, ..., text
+        texts = [piece.replace(GUARD, "") for piece in pieces[::2]]
+        if not any(map(self._marker.search, texts)):
+            # In one piece where possible: a tokenizer may treat the start of its input specially.
+            return self._tokenizer.encode(rendered.replace(GUARD, ""))
+        token_ids = self._tokenizer.encode(texts[0], markers=False)
+        for marker, text in zip(pieces[1::2], texts[1:], strict=True):
+            token_ids += [self._tokenizer.markers[marker], *self._tokenizer.encode(text, markers=False)]
+        return token_ids

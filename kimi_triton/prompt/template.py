@@ -1,0 +1,71 @@
+"""The checkpoint's own chat template, in a Jinja sandbox set up as template authors expect."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from kimi_triton.errors import RequestError, StartupError
+from kimi_triton.prompt.files import read_settings
+from kimi_triton.prompt.markers import GUARD
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys."""
+    text = json.dumps(value, ensure_ascii=False, **options)
+    if not ensure_ascii:
+        return text
+    return "".join(char if char.isascii() or char == GUARD else json.dumps(char)[1:-1] for char in text)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise jinja2.TemplateError(reason)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        """`named_tokens` are the variables `bos_token`, `eos_token` and their like."""
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(
+            named_tokens, raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form)
+        )
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(f"The chat template fails at line {error.lineno}: {error.message}") from error
+        self.takes_tools = "tools" in jinja2.meta.find_undeclared_variables(environment.parse(source))
+        self._reserved = {"messages", "tools", "add_generation_prompt", *environment.globals}
+
+    def render(self, messages: list[Any], tools: list[Any] | None, options: Mapping[str, Any]) -> str:
+        if taken := sorted(self._reserved & options.keys()):
+            raise RequestError(f"chat_template_kwargs cannot set {taken[0]}.", "chat_template_kwargs")
+        try:
+            return self._template.render(options, messages=messages, tools=tools, add_generation_prompt=True)
+        except Exception as error:  # a template is a program: odd messages can make it raise anything
+            reason = str(error).replace(GUARD, "")
+            raise RequestError(f"The chat template refused these messages: {reason}", "messages") from error
+
+
+def load_template(folder: Path) -> ChatTemplate | None:
+    """None for a base model."""
+    settings = read_settings(folder / "tokenizer_config.json")
+    path = folder / "chat_template.jinja"
+    source = path.read_text(encoding="utf-8") if path.is_file() else settings.get("chat_template")
+    if isinstance(source, list):
+        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
+    if source is None:
+        return None
+    named_tokens = {
+        name: token["content"] if isinstance(token, dict) else token
+        for name, token in settings.items()
+        if name.endswith("_token") and isinstance(token, str | dict)
+    }
+    return ChatTemplate(source, named_tokens)
