@@ -1,4 +1,4 @@
-"""From a checkpoint's JSON files to a `ModelConfig`. A key that changes the arithmetic is obeyed or refused."""
+"""From JSON files to a `ModelConfig`. A key that changes the arithmetic is obeyed or refused."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -174,7 +174,7 @@ def _read_top_k(text: Section, eligible: int) -> int:
 
 
 def _read_int4_layers(root: Section, text: Section, moe: MoEConfig | None) -> frozenset[int]:
-    """Every MoE layer, if the config declares INT4. Its ignore list is unreliable: the loader looks instead."""
+    """Every MoE layer, if INT4 is declared. Ignore lists are unreliable, so the loader checks the files."""
     owner = root if "quantization_config" in root else text
     if "quantization_config" not in owner:
         return frozenset()

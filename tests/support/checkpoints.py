@@ -218,7 +218,9 @@ def random_tensors(config, seed=0):
     tensors = {}
     for name, shape in tensor_shapes(config).items():
         noise = torch.randn(shape, generator=generator)
-        if name.endswith("bias") or "pos_emb" in name:
+        if name.endswith("e_score_correction_bias"):
+            noise *= 0.1  # enough to change choices, too little to starve an expert
+        elif name.endswith("bias") or "pos_emb" in name:
             noise *= 0.3
         elif len(shape) == 1:
             noise = 1 + 0.3 * noise

@@ -1,0 +1,115 @@
+"""The two kinds of attention. Each caches the batch's tokens, then serves its decodes and its prefills."""
+
+import torch
+from torch import Tensor, nn
+
+from kimi_triton.config import GQAConfig, MLAConfig
+from kimi_triton.model.batch import Batch, Prefills
+from kimi_triton.model.layers import FusedLinear, Linear, Placement, Weight
+
+
+class LatentAttention(nn.Module):
+    """MLA. A token is cached as one latent and one rotary key, which all heads share.
+
+    Prefill expands latents into each head's keys and values. Decode leaves them alone: it folds the key
+    expansion into the query, and applies the value expansion to the result.
+    """
+
+    def __init__(self, place: Placement, hidden: int, config: MLAConfig) -> None:
+        super().__init__()
+        self.ops, self.config = place.ops, config
+        rank, queries = config.query_rank, config.heads * (config.nope_width + config.rope_width)
+        parts = {"q_a_proj": rank} if rank else {"q_proj": queries}
+        parts["kv_a_proj_with_mqa"] = config.latent_width + config.rope_width
+        biased = ("q_a_proj", "kv_a_proj_with_mqa") if config.bias else ()
+        self.qkv_a_proj = FusedLinear(place, hidden, parts, biased)
+        self.q_a_layernorm = Weight(place, rank) if rank else None
+        self.q_b_proj = Linear(place, rank, queries) if rank else None
+        self.kv_a_layernorm = Weight(place, config.latent_width)
+        self.kv_b_proj = Linear(
+            place, config.latent_width, config.heads * (config.nope_width + config.value_width)
+        )
+        self.o_proj = Linear(place, config.heads * config.value_width, hidden, config.bias)
+
+    def forward(self, x: Tensor, batch: Batch, cache: Tensor, rotary: Tensor) -> Tensor:
+        query, rows = self._project_and_cache(x, batch, cache, rotary)
+        first, outputs = batch.num_decode_tokens, []
+        if batch.decodes is not None:
+            key_up, value_up = self._key_and_value(self.kv_b_proj.weight, dim=0)
+            absorbed = self.ops.mla_absorb_query(query[:first], key_up, rotary, batch.positions[:first])
+            outputs += [
+                self.ops.mla_decode(absorbed, cache, batch.decodes, self.config.softmax_scale, value_up)
+            ]
+        if batch.prefills is not None:
+            self.ops.rotate_pairs(query[first:, :, self.config.nope_width :], rotary, batch.positions[first:])
+            outputs += [self._prefill(query[first:], rows[first:], cache, batch.prefills)]
+        return self.o_proj(_joined(outputs))
+
+    def _project_and_cache(
+        self, x: Tensor, batch: Batch, cache: Tensor, rotary: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return (unturned queries [tokens, heads, nope + rope], cache rows [tokens, latent + rope])."""
+        query, kv = self.qkv_a_proj(x).split(list(self.qkv_a_proj.parts.values()), dim=1)
+        low_rank = (None, None) if self.q_a_layernorm is None else (query, self.q_a_layernorm.weight)
+        kv_norm, eps = self.kv_a_layernorm.weight, self.config.latent_norm_eps
+        rows, query_latent = self.ops.mla_rope_cache(
+            kv, kv_norm, *low_rank, eps, rotary, batch.positions, cache, batch.slots
+        )
+        if self.q_b_proj is not None:
+            query = self.q_b_proj(query_latent)
+        return query.unflatten(1, (self.config.heads, -1)), rows
+
+    def _prefill(self, query: Tensor, rows: Tensor, cache: Tensor, prefills: Prefills) -> Tensor:
+        """Attend to this step's tokens, then to the earlier ones a bounded chunk at a time."""
+
+        def attend(rows: Tensor, key_starts: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+            latent, rotary_key = rows.split([self.config.latent_width, self.config.rope_width], dim=1)
+            key, value = self._key_and_value(self.kv_b_proj(latent), dim=1)
+            starts, scale = prefills.query_starts, self.config.softmax_scale
+            return self.ops.flash_attention(
+                query, key, value, starts, key_starts, scale, causal, shared_key=rotary_key
+            )
+
+        out, lse = attend(rows, prefills.query_starts, causal=True)
+        for chunk in prefills.prefix_chunks:
+            cached = cache.flatten(0, 2).index_select(0, chunk.slots)
+            out, lse = self.ops.merge_attention(out, lse, *attend(cached, chunk.key_starts, causal=False))
+        return out
+
+    def _key_and_value(self, stacked: Tensor, dim: int) -> tuple[Tensor, ...]:
+        """Two views of an axis of `kv_b_proj`'s outputs, which run head by head, key before value."""
+        by_head = stacked.unflatten(dim, (self.config.heads, -1))
+        return by_head.split([self.config.nope_width, self.config.value_width], dim + 1)
+
+
+class GroupedAttention(nn.Module):
+    """GQA. Each key-value head serves a run of query heads."""
+
+    def __init__(self, place: Placement, hidden: int, config: GQAConfig, norm_eps: float) -> None:
+        super().__init__()
+        self.ops, self.config, self.norm_eps = place.ops, config, norm_eps
+        queries, keys = config.heads * config.head_width, config.kv_heads * config.head_width
+        parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        self.qkv_proj = FusedLinear(place, hidden, parts, tuple(parts) if config.bias else ())
+        self.q_norm = Weight(place, config.head_width) if config.head_norms else None
+        self.k_norm = Weight(place, config.head_width) if config.head_norms else None
+        self.o_proj = Linear(place, queries, hidden, config.bias)
+
+    def forward(self, x: Tensor, batch: Batch, cache: Tensor, rotary: Tensor) -> Tensor:
+        qkv = self.qkv_proj(x).unflatten(1, (-1, self.config.head_width))
+        norms = (norm and norm.weight for norm in (self.q_norm, self.k_norm))
+        query = self.ops.gqa_rope_cache(
+            qkv, *norms, self.norm_eps, rotary, batch.positions, cache, batch.slots
+        )
+        first, scale, outputs = batch.num_decode_tokens, self.config.softmax_scale, []
+        if batch.decodes is not None:
+            outputs += [self.ops.gqa_decode(query[:first], cache, batch.decodes, scale)]
+        if (prefills := batch.prefills) is not None:
+            pages, lengths, starts = prefills.page_table, prefills.lengths, prefills.query_starts
+            outputs += [self.ops.gqa_prefill(query[first:], cache, pages, lengths, starts, scale)]
+        return self.o_proj(_joined(outputs))
+
+
+def _joined(outputs: list[Tensor]) -> Tensor:
+    """[tokens, heads * width], with a copy only when the batch mixes decodes and prefills."""
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).flatten(1)
