@@ -80,7 +80,9 @@ def _tidy_content(content: Any, message: str, images: list[ImagePart]) -> str | 
             images.append(ImagePart(_expect(url, str, f"{where}.image_url.url"), where))
             parts.append({"type": "image"})
         else:
-            raise RequestError(f"{where} has type {kind!r}; the supported ones are text and image_url.", where)
+            raise RequestError(
+                f"{where} has type {kind!r}; the supported ones are text and image_url.", where
+            )
     if all(part["type"] == "text" for part in parts):
         return "".join(part["text"] for part in parts)
     return parts

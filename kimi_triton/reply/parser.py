@@ -12,6 +12,9 @@ class ReplyText:
     reasoning: str = ""
     content: str = ""
 
+    def __add__(self, later: "ReplyText") -> "ReplyText":
+        return ReplyText(self.reasoning + later.reasoning, self.content + later.content)
+
 
 class ReplyParser:
     """Stop strings apply to the answer alone: one met while thinking would leave no answer."""

@@ -1,0 +1,66 @@
+"""A real server in its own process, on a free loopback port."""
+
+import base64
+import io
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+ROOT = Path(__file__).parents[2]
+MINI_KIMI = ROOT / "examples" / "mini-kimi"
+SERVE = [sys.executable, "-m", "kimi_triton.serve"]
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: subprocess.Popen
+    log: Path  # standard output and error
+
+    def client(self):
+        import openai
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=300)
+
+
+@contextmanager
+def run_server(*arguments, ready_within=300):
+    with tempfile.NamedTemporaryFile(suffix=".log") as file:
+        log = Path(file.name)
+        command = [*SERVE, *map(str, arguments), "--port", "0"]
+        process = subprocess.Popen(command, cwd=ROOT, stdout=file, stderr=file)
+        try:
+            deadline = time.monotonic() + ready_within
+            while not (ready := re.search(r"Serving .* at (http://\S+)\n", log.read_text(errors="replace"))):
+                assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+                time.sleep(0.05)
+            yield Server(ready[1], process, log)
+        finally:
+            process.terminate()
+            try:
+                process.wait(30)
+            finally:
+                process.kill()
+
+
+def data_url(image, file_format="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, file_format, **options)
+    return f"data:image/{file_format.lower()};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def image_part(url):
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def colour_question(colour, size=(56, 56)):
+    """Messages that mini-kimi answers with the colour's name."""
+    picture = image_part(data_url(Image.new("RGB", size, colour)))
+    return [{"role": "user", "content": [picture, {"type": "text", "text": "What colour is this?"}]}]
