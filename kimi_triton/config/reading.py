@@ -11,6 +11,14 @@ from kimi_triton.config.shapes import INT4_GROUP, GQAConfig, MLAConfig, ModelCon
 
 MLA_TYPES = ("kimi_k2", "deepseek_v3")
 MODEL_TYPES = ("kimi_k25", *MLA_TYPES, "qwen3_moe", "qwen3", "llama")
+# Kimi-K2.5 reads these from `text_config`, so an override at the top level would do nothing.
+DECODER_KEYS = (
+    "num_hidden_layers",
+    "n_routed_experts",
+    "max_position_embeddings",
+    "rope_scaling",
+    "rope_theta",
+)
 SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -24,8 +32,9 @@ def load_model_config(folder: Path, overrides: Mapping[str, Any] | None = None) 
     has_vision = model_type == "kimi_k25"
     text = root.section("text_config") if has_vision else root
     text_type = text.choice("model_type", *MLA_TYPES) if has_vision else model_type
-    if has_vision and "num_hidden_layers" in root:
-        root.refuse("num_hidden_layers", "inside text_config")
+    for key in DECODER_KEYS if has_vision else ():
+        if key in root and root.values[key] != text.values.get(key):
+            root.refuse(key, "inside text_config")
     text.choice("hidden_act", "silu")
 
     hidden_size, num_layers = text.integer("hidden_size"), text.integer("num_hidden_layers")
@@ -113,7 +122,9 @@ def _read_mla(text: Section, max_positions: int) -> tuple[MLAConfig, RopeConfig]
 def _read_gqa(text: Section, max_positions: int, head_norms: bool) -> tuple[GQAConfig, RopeConfig]:
     text.choice("rope_interleaved", False)
     text.choice("use_sliding_window", False)
-    text.choice("layer_types", ["full_attention"] * len(text.values.get("layer_types") or ()))
+    kinds = text.values.get("layer_types") or []
+    if not isinstance(kinds, list) or any(kind != "full_attention" for kind in kinds):
+        text.refuse("layer_types", '"full_attention" for every layer')
     heads = text.integer("num_attention_heads")
     kv_heads = text.integer("num_key_value_heads", heads)
     if heads % kv_heads:

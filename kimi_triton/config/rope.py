@@ -22,12 +22,14 @@ def read_rope(text: Section, width: int, max_positions: int) -> RopeConfig:
     # transformers 5 writes `rope_parameters`, base included; earlier releases write `rope_scaling`.
     saved = text.section("rope_parameters")
     rope = text.section("rope_scaling") if "rope_scaling" in text else saved
-    base = (saved if "rope_theta" in saved else text).number("rope_theta", 10_000.0)
-    base = rope.number("rope_theta", base)
+    owner = next((section for section in (rope, saved) if "rope_theta" in section), text)
+    if (base := owner.number("rope_theta", 10_000.0)) <= 1:
+        owner.refuse("rope_theta", "above 1")
     for section in (text, rope):
         section.choice("partial_rotary_factor", 1.0)
 
-    kind = rope.choice("rope_type" if "rope_type" in rope else "type", "default", "linear", "llama3", "yarn")
+    key = "rope_type" if "rope_type" in rope else "type"
+    kind = rope.choice(key, "default", "linear", "llama3", "yarn", required="factor" in rope)
     if kind == "default":
         return RopeConfig(width, base, 1.0, (0.0,) * (width // 2))
     factor = rope.number("factor")

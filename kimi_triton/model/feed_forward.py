@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from kimi_kernels import ExpertWeights, RoutingRule, SharedExpert
+from kimi_kernels.expert_weights import Layout
 from kimi_triton.config import MoEConfig
 from kimi_triton.model.batch import Batch
 from kimi_triton.model.layers import FusedLinear, Linear, Placement
@@ -43,7 +44,7 @@ class Experts(nn.Module):
 
     def __init__(self, place: Placement, hidden: int, config: MoEConfig, int4: bool) -> None:
         super().__init__()
-        layout = place.ops.int4_layout(place.device) if int4 else "dense"
+        layout: Layout = place.ops.int4_layout(place.device) if int4 else "dense"
         count, width = config.num_experts, config.width
         self.gate_up = ExpertWeights.empty(layout, count, 2 * width, hidden, place.dtype, place.device)
         self.down = ExpertWeights.empty(layout, count, hidden, width, place.dtype, place.device)

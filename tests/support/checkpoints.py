@@ -2,9 +2,13 @@
 
 import json
 import re
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
+
+EXAMPLE_CONFIGS = Path(__file__).parents[2] / "examples" / "configs"
+KIMI_CONFIG, QWEN_CONFIG = EXAMPLE_CONFIGS / "kimi-k2.5", EXAMPLE_CONFIGS / "qwen3-30b-a3b"
 
 NUM_SHARDS = 3
 MEDIA_TOKEN_ID = 500

@@ -1,0 +1,161 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from transformers import AutoConfig
+
+import kimi_kernels
+from kimi_triton.config import load_model_config, shapes
+from kimi_triton.errors import StartupError
+from tests.support.checkpoints import (
+    KIMI_CONFIG,
+    QWEN_CONFIG,
+    tiny_deepseek,
+    tiny_kimi,
+    tiny_llama,
+    tiny_qwen3_moe,
+)
+
+
+def write(folder, **files):
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return folder
+
+
+def test_kimi_has_the_published_softmax_scale_and_yarn_ramp():
+    config = load_model_config(KIMI_CONFIG)
+    assert config.attention.softmax_scale == pytest.approx(0.14467963, abs=1e-8)
+    assert config.rope.amplitude == 1
+    assert config.rope.slowed_shares == pytest.approx([0] * 8 + [step / 12 for step in range(12)] + [1] * 12)
+
+
+@pytest.mark.parametrize(
+    ("published", "ours"),
+    [("Kimi-K2.5", KIMI_CONFIG), ("Kimi-K2.6", KIMI_CONFIG), ("Qwen3-30B-A3B", QWEN_CONFIG)],
+)
+def test_the_example_configs_equal_the_published_ones(shared_data, published, ours):
+    ours, published = load_model_config(ours), load_model_config(shared_data / "models" / published)
+    assert replace(published, eos_token_ids=ours.eos_token_ids) == ours
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [("Kimi-K2-Instruct", "fp8"), ("Kimi-K2.5-NVFP4", "modelopt"), ("Qwen3-30B-A3B-FP8", "fp8")],
+)
+def test_other_quantised_releases_are_refused_by_name(shared_data, tmp_path, model, cause):
+    config = json.loads(next((shared_data / "models" / model).glob("config*.json")).read_text())
+    with pytest.raises(StartupError, match=f'quant_method to "{cause}"'):
+        load_model_config(write(tmp_path, config=config))
+
+
+@pytest.mark.parametrize(
+    "config", [tiny_llama(), tiny_qwen3_moe(), tiny_deepseek()], ids=lambda c: c["model_type"]
+)
+def test_a_config_saved_by_transformers_reads_the_same(config, tmp_path):
+    config = config | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}
+    expected = load_model_config(write(tmp_path, config=config))
+    AutoConfig.for_model(**config).save_pretrained(tmp_path)
+    assert replace(load_model_config(tmp_path), num_draft_layers=0) == expected
+
+
+def test_overrides_merge_deeply():
+    config = load_model_config(
+        KIMI_CONFIG, {"text_config": {"num_hidden_layers": 2, "rope_scaling": {"factor": 8}}}
+    )
+    assert (config.num_layers, config.hidden_size, config.rope.factor, config.moe.layers) == (2, 7168, 8, {1})
+    assert not load_model_config(KIMI_CONFIG, {"text_config": {"quantization_config": None}}).int4_layers
+
+
+def test_the_files_beside_the_config_are_read(tmp_path):
+    config = load_model_config(
+        write(
+            tmp_path,
+            config=tiny_kimi(top_k=50, temperature=0.1),
+            generation_config={"eos_token_id": [9, 511], "top_p": 0.95, "max_length": 20},
+            preprocessor_config={"media_proc_cfg": {"image_mean": [0.1, 0.2, 0.3], "image_std": [1, 2, 3]}},
+        )
+    )
+    assert config.eos_token_ids == (9, 511)
+    assert config.generation_defaults == {"top_p": 0.95}
+    assert (config.vision.mean, config.vision.std) == ((0.1, 0.2, 0.3), (1, 2, 3))
+
+
+def int4_weights(**changes):
+    return {"text_config": {"quantization_config": {"config_groups": {"group_0": {"weights": changes}}}}}
+
+
+@pytest.mark.parametrize(
+    ("folder", "overrides", "named"),
+    [
+        (QWEN_CONFIG, {"model_type": "gpt2"}, 'model_type to "gpt2"'),
+        (QWEN_CONFIG, {"hidden_act": "gelu"}, "hidden_act"),
+        (QWEN_CONFIG, {"hidden_size": None}, "lacks hidden_size"),
+        (QWEN_CONFIG, {"hidden_size": "2048"}, "hidden_size"),
+        (QWEN_CONFIG, {"head_dim": 63}, "head_dim"),
+        (QWEN_CONFIG, {"num_key_value_heads": 5}, "num_key_value_heads"),
+        (QWEN_CONFIG, {"num_experts_per_tok": 129}, "num_experts_per_tok"),
+        (QWEN_CONFIG, {"use_sliding_window": True}, "use_sliding_window"),
+        (QWEN_CONFIG, {"layer_types": ["sliding_attention"]}, "layer_types"),
+        (QWEN_CONFIG, {"layer_types": 3}, "layer_types"),
+        (QWEN_CONFIG, {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        (QWEN_CONFIG, {"rope_theta": 1}, "rope_theta"),
+        (QWEN_CONFIG, {"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_scaling.type to "dynamic"'),
+        (QWEN_CONFIG, {"rope_scaling": {"factor": 2}}, "lacks rope_scaling.type"),
+        (KIMI_CONFIG, {"num_hidden_layers": 2}, "num_hidden_layers.*text_config"),
+        (KIMI_CONFIG, {"rope_scaling": {"factor": 2}}, "rope_scaling.*text_config"),
+        (KIMI_CONFIG, {"text_config": {"rope_interleave": False}}, "text_config.rope_interleave"),
+        (KIMI_CONFIG, {"text_config": {"scoring_func": "softmax"}}, "scoring_func"),
+        (KIMI_CONFIG, {"text_config": {"topk_method": "greedy"}}, "topk_method"),
+        (KIMI_CONFIG, {"text_config": {"n_group": 5}}, "n_group"),
+        (KIMI_CONFIG, {"text_config": {"moe_intermediate_size": 48}}, "moe_intermediate_size"),
+        (KIMI_CONFIG, {"vision_config": {"merge_kernel_size": [2, 4]}}, "merge_kernel_size"),
+        (KIMI_CONFIG, {"vision_config": {"video_attn_type": "spatial"}}, "video_attn_type"),
+        (KIMI_CONFIG, int4_weights(num_bits=8), "num_bits"),
+        (KIMI_CONFIG, int4_weights(group_size=128), "group_size"),
+        (KIMI_CONFIG, int4_weights(symmetric=False), "symmetric"),
+        (KIMI_CONFIG, int4_weights(actorder="group"), "actorder"),
+    ],
+)
+def test_what_cannot_be_obeyed_is_refused_by_name(folder, overrides, named):
+    with pytest.raises(StartupError, match=named):
+        load_model_config(folder, overrides)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [(None, "has no config.json"), ("{", "as JSON"), ("[]", "object")]
+)
+def test_an_unreadable_config_is_refused(tmp_path, content, cause):
+    if content is not None:
+        (tmp_path / "config.json").write_text(content)
+    with pytest.raises(StartupError, match=cause):
+        load_model_config(tmp_path)
+
+
+def test_a_rank_gets_its_share():
+    kimi = load_model_config(KIMI_CONFIG).shard(8)
+    assert (kimi.attention.heads, kimi.mlp_width, kimi.moe.width, kimi.moe.shared_width) == (
+        8,
+        2304,
+        256,
+        256,
+    )
+    assert (kimi.vocab_size, kimi.vocab_rows, kimi.moe.num_experts) == (163840, 20480, 384)
+    qwen = load_model_config(QWEN_CONFIG)
+    assert [qwen.shard(size).attention.kv_heads for size in (1, 2, 4, 8)] == [4, 2, 1, 1]
+    assert qwen.shard(1) == qwen
+
+
+def test_an_impossible_split_is_refused_with_the_sizes_that_work():
+    with pytest.raises(StartupError, match=r"64 attention heads; sizes that work: 1, 2, 4, 8, 16, 32, 64\.$"):
+        load_model_config(KIMI_CONFIG).shard(3)
+    with pytest.raises(StartupError, match=r"whole INT4 groups of 32; sizes that work: 1, 2, 4\.$"):
+        load_model_config(KIMI_CONFIG, {"text_config": {"moe_intermediate_size": 1408}}).shard(8)
+    assert shapes.INT4_GROUP == kimi_kernels.INT4_GROUP
+
+
+def test_reading_a_config_imports_no_heavy_library():
+    code = "import sys, kimi_triton.config; assert not {'torch', 'transformers'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=KIMI_CONFIG.parents[2])
