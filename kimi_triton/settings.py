@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -41,7 +42,7 @@ class Settings:
     device: str = _setting("auto", str, "cpu, cuda, cuda:1, npu, ...; auto is the accelerator, if any")
     kernels: str = _setting("auto", str, "auto is triton on an accelerator and torch on a CPU")
     load_format: str = _setting("auto", str, "dummy draws random weights, and needs only config.json")
-    hf_overrides: dict[str, Any] | None = _setting(None, _json, "a JSON object laid over config.json")
+    hf_overrides: Mapping[str, Any] | None = _setting(None, _json, "a JSON object laid over config.json")
     max_model_len: int | None = _setting(
         None, int, "tokens per request, prompt and reply together (default: what model and cache allow)"
     )
@@ -68,7 +69,7 @@ class Settings:
             raise StartupError(f"--gpu-memory-utilization must be above 0 and at most 1, not {share!r}.")
         if type(self.seed) is not int or not 0 <= self.seed < 2**63:
             raise StartupError(f"--seed must be an integer from 0 to 2**63 - 1, not {self.seed!r}.")
-        if not isinstance(self.hf_overrides, dict | None):
+        if not isinstance(self.hf_overrides, Mapping | None):
             raise StartupError(f"--hf-overrides must be a JSON object, not {self.hf_overrides!r}.")
 
     @property

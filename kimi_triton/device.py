@@ -1,0 +1,117 @@
+"""All that differs between a CPU and an accelerator: finding it, its memory, and copies to and from it."""
+
+import importlib
+import importlib.util
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kimi_triton.errors import StartupError
+
+ALIGNMENT = 16  # bytes; Triton compiles another variant of a kernel for a pointer that is less aligned
+_TORCH_DTYPES = {
+    np.dtype(np.int32): torch.int32,
+    np.dtype(np.int64): torch.int64,
+    np.dtype(np.float32): torch.float32,
+}
+
+
+def select_device(name: str) -> torch.device:
+    """Resolve `--device`, and make that device this thread's current one."""
+    if name != "cpu" and importlib.util.find_spec("torch_npu"):
+        importlib.import_module("torch_npu")  # teaches torch the device type "npu"
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    usable = ["cpu"]
+    if accelerator is not None and accelerator.type in ("cuda", "npu"):
+        count = torch.accelerator.device_count()
+        usable += [f"{accelerator.type}:{index}" for index in range(count)]
+    if name == "auto":
+        name = usable[1] if len(usable) > 1 else "cpu"
+    found = next((each for each in usable if each in (name, f"{name}:0")), None)
+    if found is None:
+        raise StartupError(f"--device {name} is not available: this machine has {', '.join(usable)}.")
+    device = torch.device(found)
+    if device.type != "cpu":
+        torch.get_device_module(device).set_device(device)
+    return device
+
+
+def usable_memory(device: torch.device, utilization: float) -> int:
+    """Bytes that can still be allocated. An accelerator is filled only to `utilization` of its total."""
+    if device.type == "cpu":
+        return _available_host_memory()
+    module = torch.get_device_module(device)
+    module.empty_cache()
+    free, total = module.mem_get_info(device)
+    return max(0, int(free - (1 - utilization) * total))
+
+
+def _available_host_memory() -> int:
+    meminfo, container_limit = Path("/proc/meminfo"), Path("/sys/fs/cgroup/memory.max")
+    available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if meminfo.exists() and (found := re.search(r"MemAvailable:\s+(\d+) kB", meminfo.read_text())):
+        available = int(found[1]) * 1024
+    if container_limit.exists() and (limit := container_limit.read_text().strip()).isdigit():
+        available = min(available, int(limit))
+    return available
+
+
+class Uploader:
+    """Sends a step's arrays to the device in one copy, which the host does not wait for.
+
+    Two staging buffers take turns, so that one is filled while the other may still be on its way.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._sent = [torch.get_device_module(device).Event() for _ in range(2)]
+        self._turn = 0
+        self._allocate(1 << 16)
+
+    def _allocate(self, size: int) -> None:
+        pinned = self._device.type != "cpu"
+        self._staging = [torch.empty(size, dtype=torch.uint8, pin_memory=pinned) for _ in range(2)]
+        self._target = torch.empty(size, dtype=torch.uint8, device=self._device)
+        self._typed_targets = {ours: self._target.view(theirs) for ours, theirs in _TORCH_DTYPES.items()}
+
+    def __call__(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+        """Upload flat arrays. The next call overwrites the tensors that this one returns."""
+        size = sum(array.nbytes + ALIGNMENT for array in arrays.values())
+        if size > len(self._target):
+            self._allocate(1 << size.bit_length())
+        self._turn ^= 1
+        staging, sent = self._staging[self._turn], self._sent[self._turn]
+        sent.synchronize()
+
+        tensors, offset, staged = {}, 0, staging.numpy()
+        for name, array in arrays.items():
+            staged[offset : offset + array.nbytes] = array.view(np.uint8)
+            first = offset // array.itemsize
+            tensors[name] = self._typed_targets[array.dtype][first : first + len(array)]
+            offset += array.nbytes + -array.nbytes % ALIGNMENT
+        self._target[:offset].copy_(staging[:offset], non_blocking=True)
+        sent.record()
+        return tensors
+
+
+class Download:
+    """Tensors on their way to the host. `wait` blocks for them alone, not for work launched later."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._copies = [
+            torch.empty(each.shape, dtype=each.dtype, pin_memory=not each.is_cpu).copy_(
+                each, non_blocking=True
+            )
+            for each in tensors
+        ]
+        self._arrived = torch.get_device_module(tensors[0].device).Event()
+        self._arrived.record()
+
+    def wait(self) -> list[np.ndarray]:
+        self._arrived.synchronize()
+        return [each.numpy() for each in self._copies]

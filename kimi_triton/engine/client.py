@@ -1,0 +1,159 @@
+"""The engine in a child process, so that HTTP never shares its interpreter lock. Imports no torch."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import subprocess
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import AsyncGenerator
+from multiprocessing import Pipe
+from queue import SimpleQueue
+from typing import Any
+
+from kimi_triton.engine.limits import Limits
+from kimi_triton.engine.messages import Delta, Prompt
+from kimi_triton.engine.params import SamplingParams
+from kimi_triton.errors import StartupError
+from kimi_triton.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+EXIT_SECONDS = 5  # how long a child that is on its way out may take, before it is killed
+
+
+class EngineClient:
+    """Starts the engine and returns once it is ready. The child ends when this process does."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._streams: dict[int, tuple[asyncio.AbstractEventLoop, asyncio.Queue[Delta]]] = {}
+        self._request_ids = itertools.count()
+        self._outbox: SimpleQueue[Any] = SimpleQueue()
+        self._failure: str | None = None  # why no request can be served any more
+
+        self._connection, child_end = Pipe()
+        with child_end:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "kimi_triton.engine.worker", str(child_end.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[child_end.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            )
+        try:
+            self.limits = self._start(settings)
+        except BaseException:
+            self._process.kill()
+            self._process.wait()
+            self._connection.close()
+            raise
+        self._threads = [threading.Thread(target=job, daemon=True) for job in (self._read, self._write)]
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def healthy(self) -> bool:
+        return self._failure is None
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def check(self, prompt: Prompt, params: SamplingParams) -> None:
+        """Raise `RequestError` for a request that `generate` would refuse."""
+        self.limits.check(prompt, params)
+
+    async def generate(self, prompt: Prompt, params: SamplingParams) -> AsyncGenerator[Delta, None]:
+        """Yield a request's deltas. Closing or cancelling the generator aborts the request."""
+        self.check(prompt, params)
+        request_id = next(self._request_ids)
+        queue: asyncio.Queue[Delta] = asyncio.Queue()
+        # The stream is registered before `_failure` is read, and `_read` does the two in the other order.
+        self._streams[request_id] = (asyncio.get_running_loop(), queue)
+        if self._failure is None:
+            self._outbox.put((request_id, prompt, params))
+        else:
+            queue.put_nowait(self._error_delta(request_id))
+        finished = False
+        try:
+            while not finished:
+                delta = await queue.get()
+                finished = delta.finish_reason is not None
+                yield delta
+        finally:
+            del self._streams[request_id]
+            if not finished:
+                self._outbox.put(request_id)
+
+    def close(self) -> None:
+        """End the child. Requests that are still open get an error."""
+        self._failure = self._failure or "The engine was shut down."
+        self._process.terminate()
+        self._wait_for_exit()
+        for thread in self._threads:
+            thread.join()
+        self._connection.close()
+
+    def _start(self, settings: Settings) -> Limits:
+        try:
+            self._connection.send(settings)
+            answer = self._receive()
+        except (EOFError, OSError):
+            raise StartupError(f"The engine {self._wait_for_exit()} while it was starting.") from None
+        if isinstance(answer, StartupError):
+            raise answer
+        return answer
+
+    def _receive(self) -> Any:
+        """The child's next message that is not for the log."""
+        while isinstance(message := self._connection.recv(), logging.LogRecord):
+            if (target := logging.getLogger(message.name)).isEnabledFor(message.levelno):
+                target.handle(message)
+        return message
+
+    def _write(self) -> None:
+        """Send from a thread, so that a large picture never blocks the event loop."""
+        with contextlib.suppress(OSError):  # `_read` reports a dead child
+            while (message := self._outbox.get()) is not None:
+                self._connection.send(message)
+
+    def _read(self) -> None:
+        try:
+            with contextlib.suppress(EOFError, OSError):
+                while True:
+                    self._deliver(self._receive())
+        finally:
+            if self._failure is None:
+                self._failure = f"The engine {self._wait_for_exit()}."
+                logger.error(self._failure)
+            self._deliver([self._error_delta(request_id) for request_id in self._streams.copy()])
+            self._outbox.put(None)
+
+    def _deliver(self, deltas: list[Delta]) -> None:
+        """Wake each event loop once for a whole step."""
+        by_loop = defaultdict(list)
+        for delta in deltas:
+            if stream := self._streams.get(delta.request_id):
+                by_loop[stream[0]].append((stream[1], delta))
+        for loop, deliveries in by_loop.items():
+            with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is listening
+                loop.call_soon_threadsafe(_put_all, deliveries)
+
+    def _error_delta(self, request_id: int) -> Delta:
+        return Delta(request_id, [], finish_reason="error", error=self._failure)
+
+    def _wait_for_exit(self) -> str:
+        """Reap the child, and say how it ended."""
+        try:
+            status = self._process.wait(EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            status = self._process.wait()
+        return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+
+def _put_all(deliveries: list[tuple[asyncio.Queue[Delta], Delta]]) -> None:
+    for queue, delta in deliveries:
+        queue.put_nowait(delta)

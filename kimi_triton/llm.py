@@ -1,0 +1,144 @@
+"""The engine for use inside a program."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from numbers import Integral
+from os import PathLike, fspath
+from typing import Any, Literal, TypeAlias
+
+from kimi_triton.engine.loop import Engine
+from kimi_triton.engine.messages import Delta, Prompt, TokenLogprobs
+from kimi_triton.engine.params import SamplingParams
+from kimi_triton.errors import RequestError
+from kimi_triton.prompt import ChatPrompt, Renderer, load_renderer
+from kimi_triton.reply import TextDecoder
+from kimi_triton.settings import DEFAULT_MODEL, Settings
+
+PromptLike: TypeAlias = str | Sequence[int] | Prompt
+Conversation: TypeAlias = Sequence[Mapping[str, Any]]
+Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+
+_TOKENIZER_FILES = ("tiktoken.model", "tokenizer.json")
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str | None  # without the stop token or string; None if the checkpoint has no tokenizer
+    token_ids: list[int]  # under "stop", the last one is the stop token or completed the stop string
+    logprobs: list[TokenLogprobs] | None  # one per token, when asked for
+    finish_reason: Literal["stop", "length", "error"]
+    prompt_token_ids: list[int]
+    error: str | None = None
+
+
+@dataclass
+class _Reply:
+    """A completion in the making."""
+
+    prompt: Prompt
+    decoder: TextDecoder | None
+    logprobs: list[TokenLogprobs] | None
+    token_ids: list[int] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)
+
+    def add(self, delta: Delta) -> Completion | None:
+        """Returns the completion once it has ended."""
+        reason = delta.finish_reason
+        for index, token_id in enumerate(delta.token_ids):
+            self.token_ids.append(token_id)
+            if self.logprobs is not None and delta.logprobs:
+                self.logprobs.append(delta.logprobs[index])
+            is_stop_token = reason == "stop" and index == len(delta.token_ids) - 1
+            if self.decoder and not is_stop_token:
+                self.pieces.append(self.decoder.push(token_id))
+                if self.decoder.stopped:
+                    reason = "stop"
+                    break
+        if reason is None:
+            return None
+        text = "".join(self.pieces) + self.decoder.flush() if self.decoder else None
+        return Completion(text, self.token_ids, self.logprobs, reason, self.prompt.token_ids, delta.error)
+
+
+class LLM:
+    """Loads a checkpoint folder or a hub id into this process. `settings` are the fields of `Settings`.
+
+    Call it from one thread at a time.
+    """
+
+    def __init__(self, model: str | PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
+        self.engine = Engine(Settings(model=fspath(model), **settings))
+        self._request_ids = itertools.count()
+
+    @cached_property
+    def renderer(self) -> Renderer:
+        return load_renderer(self.engine.folder, self.engine.config)
+
+    def generate(self, prompts: PromptLike | Sequence[PromptLike], params: Params = None) -> list[Completion]:
+        """Continue one prompt or several, as a batch. `params` is shared, or is a list with one for each.
+
+        An invalid prompt raises `RequestError` before anything is computed.
+        """
+        batch: Any = prompts
+        if isinstance(batch, str | Prompt) or (len(batch) and isinstance(batch[0], Integral)):
+            batch = [batch]
+        if params is None or isinstance(params, SamplingParams):
+            params = [params or SamplingParams()] * len(batch)
+        if len(params) != len(batch):
+            raise RequestError(f"There are {len(batch)} prompts and {len(params)} sets of params.", "params")
+
+        replies: dict[int, _Reply] = {}
+        completions: dict[int, Completion] = {}
+        try:
+            for prompt, each in zip(map(self._to_prompt, batch), params, strict=True):
+                request_id = next(self._request_ids)
+                replies[request_id] = _Reply(
+                    prompt, self._decoder(each), None if each.logprobs is None else []
+                )
+                self.engine.add(request_id, prompt, each)
+            while len(completions) < len(replies):
+                for delta in self.engine.step():
+                    if completion := replies[delta.request_id].add(delta):
+                        completions[delta.request_id] = completion
+                        self.engine.abort(delta.request_id)  # the engine knows nothing of stop strings
+        finally:
+            for request_id in replies:
+                self.engine.abort(request_id)
+        return [completions[request_id] for request_id in replies]
+
+    def chat(
+        self,
+        conversations: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Completion]:
+        """Answer one conversation in OpenAI's message format, or several. The text includes any reasoning."""
+        batch: Any = conversations
+        if len(batch) and isinstance(batch[0], Mapping):
+            batch = [batch]
+        options: dict[str, Any] = {"tools": tools, "template_kwargs": dict(chat_template_kwargs or {})}
+        max_len = self.engine.limits.max_model_len
+        prompts = [self.renderer.render(ChatPrompt(messages, **options), max_len) for messages in batch]
+        return self.generate(prompts, params)
+
+    def _to_prompt(self, prompt: Any) -> Prompt:
+        if isinstance(prompt, Prompt):
+            return prompt
+        if isinstance(prompt, str):
+            return Prompt(self.renderer.tokenizer.encode(prompt))
+        token_ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if not isinstance(token_ids, list | tuple | range):
+            kind = type(prompt).__name__
+            raise RequestError(f"A prompt is text, token ids or a Prompt, not a {kind}.", "prompt")
+        return Prompt(list(token_ids))
+
+    def _decoder(self, params: SamplingParams) -> TextDecoder | None:
+        if any((self.engine.folder / name).is_file() for name in _TOKENIZER_FILES):
+            return TextDecoder(self.renderer.tokenizer, params.stop)
+        if params.stop:
+            raise RequestError("Stop strings need a tokenizer, and this checkpoint has none.", "stop")
+        return None

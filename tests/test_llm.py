@@ -1,0 +1,109 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from kimi_triton import LLM, SamplingParams
+from kimi_triton.engine.messages import Prompt
+from kimi_triton.errors import RequestError, StartupError
+from kimi_triton.settings import DEFAULT_MODEL
+from tests.support.checkpoints import tiny_llama
+
+MINI_KIMI = Path(__file__).parents[1] / "examples" / "mini-kimi"
+GREEDY = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)
+QUESTION = [{"role": "user", "content": "Tell me about the moon, in a few sentences."}]
+
+
+@pytest.fixture(scope="module")
+def bare(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bare")
+    (folder / "config.json").write_text(json.dumps(tiny_llama()))
+    return LLM(folder, load_format="dummy", kernels="torch", num_gpu_blocks_override=8)
+
+
+@pytest.fixture(scope="module")
+def mini():
+    return LLM(MINI_KIMI, dtype="float32", kernels="torch", num_gpu_blocks_override=16)
+
+
+def test_token_ids_need_only_a_config(bare):
+    (one,) = bare.generate([1, 2, 3], GREEDY)
+    assert (one.text, one.logprobs, one.finish_reason) == (None, None, "length")
+    assert (one.prompt_token_ids, len(one.token_ids)) == ([1, 2, 3], 8)
+    for form in ([[1, 2, 3]], (1, 2, 3), np.array([1, 2, 3]), np.array([[1, 2, 3]]), Prompt([1, 2, 3])):
+        assert bare.generate(form, GREEDY) == [one]
+    assert bare.generate([]) == []
+    with pytest.raises(StartupError, match="no tokenizer"):
+        bare.generate("Hello")
+    with pytest.raises(RequestError, match="need a tokenizer"):
+        bare.generate([1], SamplingParams(stop="."))
+
+
+def test_results_keep_the_order_of_their_prompts(bare):
+    long, short = bare.generate([[1], [2]], [replace(GREEDY, logprobs=2), replace(GREEDY, max_tokens=1)])
+    assert (len(long.token_ids), len(short.token_ids), short.logprobs) == (8, 1, None)
+    assert [each.top[0] for each in long.logprobs] == [
+        (token, each.logprob) for token, each in zip(long.token_ids, long.logprobs, strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "params", "message"),
+    [
+        ([[1], [512]], GREEDY, "token id 512"),
+        ([[1], None], GREEDY, "NoneType"),
+        ([[1]], [], "1 prompts and 0"),
+    ],
+)
+def test_a_bad_call_leaves_nothing_in_the_engine(bare, prompts, params, message):
+    with pytest.raises(RequestError, match=message):
+        bare.generate(prompts, params)
+    assert not bare.engine.busy
+
+
+def test_text_and_conversations_are_tokenised(mini):
+    (reply,) = mini.chat(QUESTION, GREEDY)
+    rendered = mini.renderer.tokenizer.decode(reply.prompt_token_ids)
+    assert QUESTION[0]["content"] in rendered
+    assert mini.generate(rendered, GREEDY) == [reply]
+    assert mini.chat([QUESTION, QUESTION], GREEDY) == [reply, reply]
+    (direct,) = mini.chat(QUESTION, GREEDY, chat_template_kwargs={"thinking": False})
+    assert direct.prompt_token_ids != reply.prompt_token_ids
+
+
+def test_stop_strings_and_stop_tokens_are_left_out_of_the_text(mini):
+    (whole,) = mini.chat(QUESTION, GREEDY)
+    first = mini.renderer.tokenizer.decode(whole.token_ids[:1])
+    stop = whole.text[len(first) : len(first) + 4]
+    endings = [replace(GREEDY, stop=stop), replace(GREEDY, stop_token_ids=whole.token_ids[1:2])]
+    by_string, by_token = mini.chat([QUESTION] * 2, endings)
+    assert (by_string.text, by_string.finish_reason) == (whole.text.partition(stop)[0], "stop")
+    assert len(by_string.token_ids) < 8
+    assert (by_token.text, by_token.token_ids, by_token.finish_reason) == (first, whole.token_ids[:2], "stop")
+    assert not mini.engine.busy
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kernels", "count"), [("torch", 32), ("triton", 4)])
+def test_smollm2_gives_the_greedy_tokens_of_transformers(request, kernels, count):
+    if kernels == "triton":
+        request.getfixturevalue("triton_ops")
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    llm = LLM(DEFAULT_MODEL, dtype="float32", kernels=kernels, num_gpu_blocks_override=4)
+    (ours,) = llm.chat(QUESTION, SamplingParams(max_tokens=count, temperature=0, logprobs=0))
+
+    tokenizer = AutoTokenizer.from_pretrained(llm.engine.folder)
+    inputs = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_tensors="pt")
+    model = AutoModelForCausalLM.from_pretrained(llm.engine.folder, dtype=torch.float32)
+    theirs = model.generate(
+        **inputs, max_new_tokens=count, do_sample=False, output_logits=True, return_dict_in_generate=True
+    )
+    assert len(ours.token_ids) == count
+    assert ours.prompt_token_ids + ours.token_ids == theirs.sequences[0].tolist()
+    assert ours.text == tokenizer.decode(ours.token_ids)
+    best = torch.cat(theirs.logits).log_softmax(-1).amax(-1)
+    assert [each.logprob for each in ours.logprobs] == pytest.approx(best.tolist(), abs=1e-3)
