@@ -28,14 +28,13 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def reserve_port(host: str, port: int) -> socket.socket:
-    """Bound but not listening: while the model loads, clients are refused and so is a second server."""
+    """Only listening keeps a second server off the port. Clients that come during the load wait for it."""
     # asyncio turns off Nagle's delay, which would hold back streamed tokens, only if the protocol is named.
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     try:
-        # On, to bind over the closed connections of an earlier run; then off, so that no one binds over us.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
         listener.bind((host, port))
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
+        listener.listen()
     except (OSError, OverflowError, TypeError) as error:
         listener.close()
         reason = getattr(error, "strerror", None) or str(error).rstrip(".")
@@ -75,8 +74,6 @@ def serve(settings: Settings, listener: socket.socket, model_names: list[str]) -
     with closing(EngineClient(settings)) as engine:
         app = build_app(ChatService(engine, renderer, model_names))
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=DRAIN_SECONDS)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-        listener.listen(config.backlog)
         print(ready_message(listener, model_names[0]), flush=True)
         uvicorn.Server(config).run([listener])
 

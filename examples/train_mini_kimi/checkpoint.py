@@ -199,7 +199,7 @@ def _pack_int4(name: str, weight: Tensor) -> dict[str, Tensor]:
 
 
 def _interleave_rope_pairs(rows: Tensor) -> Tensor:
-    """transformers pairs row i of a vision head with row i + 36; the published order makes them neighbours."""
+    """transformers pairs row i of a vision head with row i + 36; as published, they are neighbours."""
     return rows.unflatten(0, (VISION_HEADS, 2, -1)).transpose(1, 2).flatten(0, 2)
 
 

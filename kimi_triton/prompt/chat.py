@@ -8,7 +8,7 @@ from kimi_triton.errors import RequestError
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content", "reasoning")
-_KIND_NAMES = {str: "a string", list: "a list", dict: "an object"}
+_KIND_NAMES: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
 
 
 @dataclass(frozen=True)
@@ -105,3 +105,6 @@ def check_tools(tools: Sequence[Mapping[str, Any]]) -> None:
             raise RequestError(f'{where}.type must be "function".', f"{where}.type")
         function = _expect(tool.get("function"), dict, f"{where}.function")
         _expect(function.get("name"), str, f"{where}.function.name")
+        if function.get("strict"):
+            message = f"{where}.function.strict is not supported: arguments are not held to the schema."
+            raise RequestError(message, f"{where}.function.strict")

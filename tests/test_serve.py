@@ -1,0 +1,120 @@
+"""`python -m kimi_triton.serve` as a process."""
+
+import json
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kimi_triton.errors import StartupError
+from kimi_triton.serve import reserve_port
+from tests.support.server import MINI_KIMI, ROOT, SERVE, colour_question, run_server
+
+httpx = pytest.importorskip("httpx")
+openai = pytest.importorskip("openai")
+
+HELLO = [{"role": "user", "content": "Hello"}]
+ENDLESS = {"messages": HELLO, "ignore_eos": True, "logprobs": True, "temperature": 0}
+
+
+def fail_to_start(*arguments):
+    result = subprocess.run(
+        [*SERVE, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True, timeout=120
+    )
+    assert result.returncode == 1
+    *log, line = result.stderr.splitlines()
+    assert line.startswith("error: ") and len(log) <= 1, result.stderr  # the engine may have named its device
+    return line
+
+
+def engine_pid(server):
+    pid = server.process.pid
+    (child,) = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return int(child)
+
+
+def test_triton_kernels_tell_the_colour_of_a_picture():
+    pytest.importorskip("triton")
+    with run_server("examples/mini-kimi", "--kernels", "triton") as server, server.client() as client:
+        reply = client.chat.completions.create(
+            model="examples/mini-kimi", messages=colour_question("blue"), temperature=0, max_tokens=8
+        )
+        assert "triton kernels" in server.log.read_text().lower()
+    assert (reply.choices[0].message.reasoning_content, reply.choices[0].message.content) == ("Look", "blue")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_printed_request_works_and_sigterm_leaves_nothing():
+    with run_server("--model", MINI_KIMI, "--kernels", "torch") as server:
+        program, url, *_, body = shlex.split(server.log.read_text().splitlines()[-1])
+        reply = httpx.post(url, json=json.loads(body) | {"temperature": 0}, timeout=60).json()
+        assert (program, reply["choices"][0]["message"]["content"]) == ("curl", "Hello, I am mini Kimi.")
+        assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
+        engine = engine_pid(server)
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+        assert not Path(f"/proc/{engine}").exists()
+        assert "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_dead_engine_fails_open_streams_and_health():
+    with run_server(MINI_KIMI, "--kernels", "torch") as server, server.client() as client:
+        stream = client.chat.completions.create(model=None, messages=HELLO, stream=True, extra_body=ENDLESS)
+        next(stream)
+        os.kill(engine_pid(server), signal.SIGKILL)
+        with pytest.raises(openai.APIError, match="killed by signal 9"):
+            list(stream)
+        assert httpx.get(f"{server.url}/health").status_code == 503
+
+
+def test_a_busy_port_is_reported_before_the_model_is_read():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"Cannot listen on 127.0.0.1:{port}" in fail_to_start("./no-such-folder", "--port", port)
+
+
+def test_the_port_is_held_during_the_load():
+    with reserve_port("127.0.0.1", 0) as held, pytest.raises(StartupError, match="in use"):
+        reserve_port(*held.getsockname())
+
+
+def test_an_unsupported_model_is_one_sentence(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
+    assert "mamba" in fail_to_start(tmp_path, "--port", 0)
+
+
+def test_a_fault_found_by_the_engine_is_one_sentence(tmp_path):
+    for file in MINI_KIMI.iterdir():
+        if file.suffix != ".safetensors":
+            (tmp_path / file.name).symlink_to(file)
+    assert "model-00001-of-000001.safetensors" in fail_to_start(tmp_path, "--port", 0)
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", *SERVE[1:], "--help"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "--served-model-name" in result.stdout and "argparse" in imported
+    assert not imported & {"torch", "transformers", "fastapi"}
+
+
+def test_mini_kimi_stays_small():
+    assert sum(file.stat().st_size for file in MINI_KIMI.iterdir()) <= 6_000_000
+
+
+@pytest.mark.slow
+def test_with_no_model_smollm2_answers():
+    with run_server() as server, server.client() as client:
+        reply = client.chat.completions.create(
+            model="HuggingFaceTB/SmolLM2-135M-Instruct",
+            messages=[{"role": "user", "content": "What is the capital of France?"}],
+            temperature=0,
+            max_tokens=16,
+        )
+    assert "Paris" in reply.choices[0].message.content
