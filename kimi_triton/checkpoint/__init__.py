@@ -1,6 +1,20 @@
-"""From a folder or a hub id to a filled model. Only JSON and safetensors are read, and no code is run."""
+"""From a folder or a hub id to a filled model. Only JSON and safetensors are read, and no code is run.
+
+The loader is imported on first use, so that the HTTP process can call `resolve_model` without torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from kimi_triton.checkpoint.hub import resolve_model
-from kimi_triton.checkpoint.loader import check_fits, load_model
+
+if TYPE_CHECKING:
+    from kimi_triton.checkpoint.loader import check_fits, load_model
 
 __all__ = ["check_fits", "load_model", "resolve_model"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("kimi_triton.checkpoint.loader"), name)

@@ -33,8 +33,8 @@ def load_model(
     free_bytes: int | None = None,
 ) -> Model:
     """Whatever headers can show to be wrong is a `StartupError` before any device memory is taken."""
-    if load_format not in ("auto", "dummy"):
-        raise StartupError(f"Unknown load format {load_format!r}: choose auto or dummy.")
+    if load_format not in ("auto", "safetensors", "dummy"):
+        raise StartupError(f"Unknown load format {load_format!r}: choose auto, safetensors or dummy.")
     if load_format == "dummy":
         check_fits(config, ops, dtype, free_bytes)
         model = Model(config, ops, dtype, device)

@@ -137,7 +137,7 @@ def test_a_damaged_or_missing_shard_is_refused_by_name(kimi, refusal):
     assert "has neither model.safetensors nor" in refusal(kimi)
 
 
-@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+@pytest.mark.parametrize("load_format", ["auto", "safetensors", "dummy"])
 def test_a_model_too_big_for_the_device_is_refused(kimi, refusal, load_format):
     assert "GiB free" in refusal(kimi, load_format=load_format, free_bytes=1 << 20)
 
