@@ -141,7 +141,8 @@ class BatchBuilder:
         }
 
     def _prefill_arrays(self, step: Step) -> Arrays:
-        query_starts, media_rows = [0], []
+        query_starts = [0]
+        media_rows: list[int] = []
         sampled_tokens = list(range(len(step.decodes)))
         for chunk in step.prefills:
             shift = len(step.decodes) + query_starts[-1] - chunk.start  # from a position to a batch index

@@ -14,6 +14,7 @@ from kimi_triton.engine.params import SamplingParams
 from kimi_triton.errors import RequestError
 from kimi_triton.settings import Settings
 from tests.support.checkpoints import MEDIA_TOKEN_ID, tiny_kimi, tiny_llama, tiny_qwen3_moe, write_checkpoint
+from tests.support.reference_models import load_reference, reference_logprobs
 
 GREEDY = SamplingParams(max_tokens=6, temperature=0, logprobs=3, ignore_eos=True)
 POISONED_TOKEN = 499
@@ -93,6 +94,17 @@ def llama(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("llama"), tiny_llama())
 
 
+def test_the_plain_run_matches_transformers(traffic):
+    folder, requests, _ = traffic
+    prompt = requests[2][0]
+    (deltas,) = run(start(folder), (prompt, GREEDY))
+    clips = [media.frames for media in prompt.media]
+    model = load_reference(folder, torch.float32)
+    best = reference_logprobs(model, prompt.token_ids + tokens(deltas)[:-1], clips)[-len(deltas) :].max(-1)
+    assert tokens(deltas) == best.indices.tolist()
+    assert [delta.logprobs[0].logprob for delta in deltas] == pytest.approx(best.values.tolist(), abs=1e-3)
+
+
 @pytest.mark.parametrize(
     ("settings", "preempts"),
     [
@@ -170,18 +182,23 @@ def test_an_abort_frees_pages_at_once_and_disturbs_nobody(llama):
     assert_same(deltas[2], plain[1])
 
 
-def test_non_finite_logits_fail_one_request_and_its_pages_harm_no_later_one(traffic):
-    folder, requests, plain = traffic
-    engine = start(folder)
-    (embedding,) = [each for name, each in engine.runner.model.named_parameters() if "embed_tokens" in name]
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in Triton's interpreter
+@pytest.mark.parametrize("kernels", ["torch", "triton"])
+def test_non_finite_logits_fail_one_request_and_its_pages_harm_no_later_one(request, traffic, kernels):
+    if kernels == "triton":
+        request.getfixturevalue("triton_ops")
+    folder = traffic[0]
+    healthy = (make_prompt(0, 2), dataclasses.replace(GREEDY, max_tokens=2))
+    (plain,) = run(start(folder), healthy)
+    engine = start(folder, kernels=kernels, num_gpu_blocks_override=3)
     with torch.inference_mode():
-        embedding[POISONED_TOKEN] = torch.nan
-    poisoned = Prompt([1] * 20 + [POISONED_TOKEN] + [1] * 20)
-    (failed,), beside = run(engine, (poisoned, requests[1][1]), requests[0])
+        engine.runner.model.embed_tokens.weight[POISONED_TOKEN] = torch.nan
+    poisoned = (Prompt([1, POISONED_TOKEN, 1, 1, 1]), SamplingParams(max_tokens=4, top_p=0.9, logprobs=1))
+    (failed,), beside, later = run(engine, poisoned, healthy, healthy)
     assert (failed.finish_reason, failed.token_ids) == ("error", [])
     assert "not finite" in failed.error
-    assert_same(beside, plain[0])
-    assert_same(run(engine, requests[3])[0], plain[3])
+    assert_same(beside, plain)
+    assert_same(later, plain)
 
 
 def test_unseeded_requests_differ_and_follow_the_engines_seed(llama):
