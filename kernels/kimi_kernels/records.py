@@ -21,8 +21,7 @@ class DecodePlan:
 
 def plan_decode(page_table: Tensor, lengths: Tensor, page_size: int) -> DecodePlan:
     """Plan a decode step on the tensors' device, with no host read."""
-    pages = (lengths + (page_size - 1)) // page_size
-    cost = pages + REQUEST_COST_IN_PAGES * (lengths > 0)
+    cost = (lengths + (page_size - 1 + REQUEST_COST_IN_PAGES * page_size)) // page_size
     work_starts = torch.nn.functional.pad(cost.cumsum(0, dtype=torch.int32), (1, 0))
     return DecodePlan(page_table, lengths, work_starts)
 

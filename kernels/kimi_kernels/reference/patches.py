@@ -42,7 +42,9 @@ def pool_patches(x: Tensor, grids: Sequence[tuple[int, int, int]], merge: int) -
     x is [patches, width], and `grids` gives each clip's (frames, rows, columns) in patches.
     """
     pooled = []
-    for clip, (frames, rows, columns) in zip(x.split([math.prod(grid) for grid in grids]), grids, strict=True):
+    for clip, (frames, rows, columns) in zip(
+        x.split([math.prod(grid) for grid in grids]), grids, strict=True
+    ):
         mean = clip.unflatten(0, (frames, rows // merge, merge, columns // merge, merge)).float().mean(0)
         pooled.append(mean.transpose(1, 2).reshape(-1, merge * merge, x.shape[1]))
     return torch.cat(pooled).to(x.dtype)

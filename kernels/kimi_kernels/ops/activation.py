@@ -1,0 +1,53 @@
+"""SwiGLU, for dense and shared MLPs and for the partial sums of a split expert matmul."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kimi_kernels.ops.blocks import gated, leading_strides, wide
+from kimi_kernels.target import Target
+from kimi_kernels.tiles import TilePolicy, Tiles, ceil_div, vector_tiles
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def swiglu_kernel(
+    gate_up: tl.tensor, out: tl.tensor, tokens: tl.tensor,
+    TOKEN_STRIDE: tl.constexpr, SPLIT_STRIDE: tl.constexpr, SPLITS: tl.constexpr, WIDTH: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr,
+) -> None:
+    BLOCKS: tl.constexpr = (WIDTH + N - 1) // N
+    rows = tl.arange(0, M)[:, None]
+    for tile in range(tl.program_id(0), tl.cdiv(tokens, M) * BLOCKS, tl.num_programs(0)):
+        first = tile // BLOCKS * M
+        columns = tile % BLOCKS * N + tl.arange(0, N)[None, :]
+        live = (rows < tokens - first) & (columns < WIDTH)
+        pointers = gate_up + wide(first) * TOKEN_STRIDE + rows * TOKEN_STRIDE + columns
+        gate = tl.zeros((M, N), tl.float32)
+        up = tl.zeros((M, N), tl.float32)
+        for split in tl.static_range(SPLITS):
+            gate += tl.load(pointers + split * SPLIT_STRIDE, mask=live, other=0.0).to(tl.float32)
+            up += tl.load(pointers + split * SPLIT_STRIDE + WIDTH, mask=live, other=0.0).to(tl.float32)
+        tl.store(out + wide(first) * WIDTH + rows * WIDTH + columns, gated(gate, up), mask=live)
+
+
+@TilePolicy
+def swiglu_tiles(target: Target, dtype: torch.dtype, *, tokens: int, width: int, splits: int) -> Tiles:
+    """m rows by n output columns."""
+    rows = tokens if target.vendor == "interpreter" else 16 if splits == 1 else 1
+    return vector_tiles(target, width, rows, split_rows=True)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    return swiglu_of_sum(gate_up[:, None], gate_up.dtype)
+
+
+def swiglu_of_sum(partials: Tensor, dtype: torch.dtype) -> Tensor:
+    """SwiGLU of [tokens, splits, 2 * width], summed over the splits in order."""
+    tokens, splits, width = len(partials), partials.shape[1], partials.shape[2] // 2
+    out = partials.new_empty(tokens, width, dtype=dtype)
+    tiles = swiglu_tiles(out, tokens=tokens, width=width, splits=splits)
+    tiles.launch(swiglu_kernel, ceil_div(tokens, tiles.m) * ceil_div(width, tiles.n))(
+        partials, out, tokens, *leading_strides(partials), splits, width, tiles.m, tiles.n
+    )
+    return out

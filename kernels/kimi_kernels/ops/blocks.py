@@ -1,0 +1,136 @@
+"""Device functions that several kernels share, and the launchers' layout check."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+LOG2_E = 1.4426950408889634
+# A running maximum starts here and not at -inf, so that a row with no key never computes inf - inf.
+LOWEST = tl.constexpr(-1e30)
+
+
+def leading_strides(tensor: Tensor) -> tuple[int, ...]:
+    """The strides of all axes but the last, which the kernels read as one run."""
+    if tensor.stride(-1) != 1 and tensor.shape[-1] != 1:
+        raise ValueError(f"The last axis must be contiguous, but the strides are {tensor.stride()}.")
+    return tensor.stride()[:-1]
+
+
+def require_contiguous(**tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and not tensor.is_contiguous():
+            raise ValueError(f"{name} must be contiguous, but its strides are {tensor.stride()}.")
+
+
+@triton.jit
+def wide(index: tl.tensor) -> tl.tensor:
+    """A scalar index as int64, before it is multiplied into a base address."""
+    return tl.cast(index, tl.int64)
+
+
+@triton.jit
+def load_run(base: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """WIDTH consecutive values as fp32, padded to BLOCK with zeros."""
+    columns = tl.arange(0, BLOCK)
+    return tl.load(base + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def store_run(base: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr) -> None:
+    columns = tl.arange(0, values.shape[0])
+    tl.store(base + columns, values, mask=columns < WIDTH)
+
+
+@triton.jit
+def load_rows(
+    base: tl.tensor, offsets: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """[rows, BLOCK] from rows that begin at `offsets`. Rows that are not `live` (None: all are) read as zero."""
+    columns = tl.arange(0, BLOCK)[None, :]
+    pointers = base + offsets[:, None] + columns
+    if live is None:
+        if WIDTH == BLOCK:
+            rows = tl.load(pointers)
+        else:
+            rows = tl.load(pointers, mask=columns < WIDTH, other=0.0)
+    elif WIDTH == BLOCK:
+        rows = tl.load(pointers, mask=live[:, None], other=0.0)
+    else:
+        rows = tl.load(pointers, mask=live[:, None] & (columns < WIDTH), other=0.0)
+    return rows
+
+
+@triton.jit
+def store_rows(base: tl.tensor, offsets: tl.tensor, live: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr) -> None:
+    columns = tl.arange(0, rows.shape[1])[None, :]
+    tl.store(base + offsets[:, None] + columns, rows, mask=live[:, None] & (columns < WIDTH))
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + left @ right in fp32; `total` may be None. A GPU would otherwise round fp32 inputs to tf32."""
+    if left.dtype == tl.float32:
+        total = tl.dot(left, right, total, input_precision="ieee")
+    else:
+        total = tl.dot(left, right, total)
+    return total
+
+
+@triton.jit
+def softmax_step(
+    scores: tl.tensor, highest: tl.tensor, mass: tl.tensor, scale: tl.tensor, AXIS: tl.constexpr
+) -> tuple:
+    """Fold a tile of scores, with keys along AXIS, into a running base-2 softmax.
+
+    Returns the tile's weights, the factor by which earlier sums shrink, and the new maximum and mass.
+    """
+    new_highest = tl.maximum(highest, tl.max(scores, AXIS) * scale)
+    weights = tl.exp2(scores * scale - tl.expand_dims(new_highest, AXIS))
+    shrink = tl.exp2(highest - new_highest)
+    return weights, shrink, new_highest, mass * shrink + tl.sum(weights, AXIS)
+
+
+@triton.jit
+def softmax_end(highest: tl.tensor, mass: tl.tensor) -> tuple:
+    """The factor that normalises a finished softmax, and its base-2 log-sum-exp: -inf where it saw no key."""
+    safe_mass = tl.where(mass == 0, 1.0, mass)
+    return 1 / safe_mass, tl.where(mass == 0, float("-inf"), highest + tl.log2(safe_mass))
+
+
+@triton.jit
+def find_segment(starts: tl.tensor, count: tl.tensor, position: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """The last of `count` segments that begins at or before `position`, or 0.
+
+    With TILE = 0, segment i begins at starts[i]. Otherwise positions count tiles of that many rows, and it
+    begins at starts[i] // TILE + i, which leaves every segment room for its last, partial tile.
+    """
+    low = count * 0
+    high = count
+    while high - low > 1:
+        middle = (low + high) // 2
+        begins = tl.load(starts + middle)
+        if TILE > 0:
+            begins = begins // TILE + middle
+        low = tl.where(begins <= position, middle, low)
+        high = tl.where(begins <= position, high, middle)
+    return low
+
+
+@triton.jit
+def rms_normalize(x: tl.tensor, weight: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Along the last axis of fp32 values, whose padding is zero."""
+    mean_square = tl.sum(x * x, len(x.shape) - 1, keep_dims=True) / WIDTH
+    return x * tl.rsqrt(mean_square + eps) * weight
+
+
+@triton.jit
+def turn_pairs(x: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
+    """Interleaved RoPE in fp32 on [rows, width], with angles that broadcast to [rows, width / 2]."""
+    even, odd = tl.split(tl.reshape(x.to(tl.float32), (x.shape[0], x.shape[1] // 2, 2)))
+    return tl.reshape(tl.join(even * cos - odd * sin, odd * cos + even * sin), x.shape)
+
+
+@triton.jit
+def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    """SwiGLU of fp32 values."""
+    return gate * up / (1 + tl.exp(-gate))

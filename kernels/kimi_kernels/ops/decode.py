@@ -1,0 +1,178 @@
+"""Split-KV decode attention over the paged cache, for MLA and GQA.
+
+The batch's pages, laid end to end, are cut into equal runs, one for each program, so one long request among
+short ones is spread over the whole device and the grid does not depend on any length. Where run r touches
+request b it leaves a piece in slot r + b. A request's pieces are therefore adjacent, every slot up to the last
+is written, and `decode_merge` combines them.
+
+A cache row is two blocks of columns. MLA scores against both (latent, rotary key) and sums the first, so the
+row is read once. GQA scores against the first (key) and sums the second (value).
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kimi_kernels.ops.blocks import (
+    LOG2_E,
+    LOWEST,
+    dot,
+    find_segment,
+    leading_strides,
+    load_rows,
+    require_contiguous,
+    softmax_end,
+    softmax_step,
+    store_rows,
+    wide,
+)
+from kimi_kernels.ops.decode_merge import Pieces, merge_pieces, run_length
+from kimi_kernels.ops.flash import checked_page_size
+from kimi_kernels.records import DecodePlan
+from kimi_kernels.target import Target
+from kimi_kernels.tiles import TilePolicy, Tiles, ceil_div, matrix_tiles, power_of_two
+
+
+@triton.jit
+def _scores(queries: tl.tensor, keys: tl.tensor, total: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
+    if SWAP:
+        total = dot(keys, tl.trans(queries), total)
+    else:
+        total = dot(queries, tl.trans(keys), total)
+    return total
+
+
+@triton.jit(do_not_specialize=["page_table", "lengths", "work_starts", "table_stride", "requests", "runs"])
+def decode_kernel(
+    query: tl.tensor, cache: tl.tensor, page_table: tl.tensor, lengths: tl.tensor, work_starts: tl.tensor,
+    pieces: tl.tensor, piece_lse: tl.tensor,
+    table_stride: tl.tensor, requests: tl.tensor, runs: tl.tensor, scale: tl.tensor,
+    TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
+    QUERIES: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, MLA: tl.constexpr,
+    FIRST: tl.constexpr, FIRST_BLOCK: tl.constexpr, SECOND: tl.constexpr, SECOND_BLOCK: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, LEAST_RUN: tl.constexpr, SWAP: tl.constexpr,
+) -> None:
+    """A kv head has ROWS rows for each request: its GROUP query heads, for each of QUERIES tokens."""
+    ROWS: tl.constexpr = QUERIES * GROUP
+    BLOCKS: tl.constexpr = (ROWS + M - 1) // M
+    WIDTH: tl.constexpr = FIRST + SECOND
+    KEY_AXIS: tl.constexpr = 0 if SWAP else 1
+    keys = tl.arange(0, N)
+    all_work = tl.load(work_starts + requests)
+    pages_per_run = run_length(all_work, runs, LEAST_RUN)
+    busy_runs = all_work // pages_per_run + 1
+    for tile in range(tl.program_id(0), busy_runs * (KV_HEADS * BLOCKS), tl.num_programs(0)):
+        run = tile // (KV_HEADS * BLOCKS)
+        kv_head = tile // BLOCKS % KV_HEADS
+        rows = tile % BLOCKS * M + tl.arange(0, M)
+        live = rows < ROWS
+        offsets = rows * HEAD_STRIDE
+        if QUERIES > 1:
+            row_tokens = rows // GROUP
+            offsets = tl.where(live, offsets + row_tokens * (TOKEN_STRIDE - GROUP * HEAD_STRIDE), 0)
+        run_start = run * pages_per_run
+        first_request = find_segment(work_starts, requests, run_start - 1, 0)
+        last_request = find_segment(work_starts, requests, run_start + pages_per_run - 1, 0)
+        for request in range(first_request, last_request + 1):
+            length = tl.load(lengths + request)
+            first_page = run_start - tl.load(work_starts + request)
+            end = tl.minimum((first_page + pages_per_run) * PAGE, length)
+            source = query + wide(request) * (QUERIES * TOKEN_STRIDE) + kv_head * (GROUP * HEAD_STRIDE)
+            q_first = load_rows(source, offsets, live, FIRST, FIRST_BLOCK)
+            if MLA:
+                q_second = load_rows(source + FIRST, offsets, live, SECOND, SECOND_BLOCK)
+
+            highest = tl.full((M,), LOWEST, tl.float32)
+            mass = tl.zeros((M,), tl.float32)
+            total = tl.zeros((FIRST_BLOCK if SWAP else M, M if SWAP else FIRST_BLOCK), tl.float32)
+            for at in range(tl.maximum(first_page, 0) * PAGE, end, N):
+                page = tl.load(page_table + wide(request) * table_stride + at // PAGE)
+                cached = cache + ((wide(page) * KV_HEADS + kv_head) * PAGE + at % PAGE) * WIDTH
+                # Unused slots may hold NaN, which would survive a zero weight, so they are never loaded.
+                exists = keys < length - at
+                first = load_rows(cached, keys * WIDTH, exists, FIRST, FIRST_BLOCK)
+                second = load_rows(cached + FIRST, keys * WIDTH, exists, SECOND, SECOND_BLOCK)
+                scores = _scores(q_first, first, None, SWAP)
+                if MLA:
+                    scores = _scores(q_second, second, scores, SWAP)
+                visible = tl.expand_dims(exists, 1 - KEY_AXIS)
+                if QUERIES > 1:
+                    last_visible = row_tokens + (length - QUERIES - at)
+                    visible = tl.expand_dims(keys, 1 - KEY_AXIS) <= tl.expand_dims(last_visible, KEY_AXIS)
+                scores = tl.where(visible, scores, float("-inf"))
+                weights, shrink, highest, mass = softmax_step(scores, highest, mass, scale, KEY_AXIS)
+                values = first if MLA else second
+                if SWAP:
+                    total = dot(tl.trans(values), weights.to(values.dtype), total * shrink[None, :])
+                else:
+                    total = dot(weights.to(values.dtype), values, total * shrink[:, None])
+
+            factor, log_mass = softmax_end(highest, mass)
+            # The merge multiplies by other requests' pieces, so a NaN may travel only in the log-sum-exp.
+            finite = tl.sum(tl.abs(total), KEY_AXIS) < float("inf")
+            log_mass = tl.where(finite, log_mass, float("nan"))
+            piece = total * tl.expand_dims(factor, KEY_AXIS)
+            piece = tl.where(tl.expand_dims(finite, KEY_AXIS), piece, 0.0).to(q_first.dtype)
+            slot = (wide(run + request) * KV_HEADS + kv_head) * ROWS
+            store_rows(pieces + slot * FIRST, rows * FIRST, live, tl.trans(piece) if SWAP else piece, FIRST)
+            tl.store(piece_lse + slot + rows, log_mass, mask=live)
+
+
+@TilePolicy
+def decode_tiles(
+    target: Target, dtype: torch.dtype, *,
+    tokens: int, queries: int, heads: int, kv_heads: int, key_width: int, value_width: int, page: int,
+) -> Tiles:
+    """m rows by n keys, where n divides the page. A run has at least k pages. `programs` fill the device once."""
+    rows = queries * heads // kv_heads
+    is_latent = key_width != value_width
+    m, n, warps, stages, resident, swap = 16, 32, 4, 2, 2, False
+    if target.vendor == "interpreter":
+        m, n = min(64, power_of_two(rows, 16)), 64
+    elif target.is_ascend:
+        n, resident = 32 if dtype == torch.float32 else 64, 1
+    elif dtype == torch.float32:
+        n, warps, stages = 16, 8, 1
+    elif not is_latent:
+        n, stages, resident = 64, 3, 4
+    elif target.is_hopper and rows <= 16:
+        m, n, stages, resident, swap = power_of_two(rows, 8), 64, 3, 1, page % 64 == 0
+    elif target.is_hopper:
+        m, n, warps, resident = min(64, power_of_two(rows)), 64, 8, 1
+    return matrix_tiles(target, m, math.gcd(n, page), 2, warps, stages, swap=swap, programs=resident * target.cores)
+
+
+def mla_decode(query: Tensor, cache: Tensor, plan: DecodePlan, scale: float, value_up: Tensor) -> Tensor:
+    return merge_pieces(_attend(query, cache, plan, scale, value_up.shape[2]), value_up)
+
+
+def gqa_decode(query: Tensor, cache: Tensor, plan: DecodePlan, scale: float) -> Tensor:
+    return merge_pieces(_attend(query, cache, plan, scale, query.shape[2]), None)
+
+
+def _attend(query: Tensor, cache: Tensor, plan: DecodePlan, scale: float, value_width: int) -> Pieces:
+    require_contiguous(cache=cache, lengths=plan.lengths)
+    (tokens, heads, key_width), requests = query.shape, len(plan.lengths)
+    if requests == 0 or tokens % requests:
+        raise ValueError(f"{tokens} query tokens cannot be shared equally among {requests} requests.")
+    queries, kv_heads, page_size = tokens // requests, cache.shape[1], checked_page_size(cache)
+    group, second = heads // kv_heads, cache.shape[3] - value_width
+    tiles = decode_tiles(
+        query, tokens=requests, queries=queries, heads=heads, kv_heads=kv_heads,
+        key_width=key_width, value_width=value_width, page=page_size,
+    )
+    tiles_per_run = kv_heads * ceil_div(queries * group, tiles.m)
+    runs = max(1, tiles.programs // tiles_per_run)
+    values = query.new_empty(runs + requests, kv_heads, queries, group, value_width)
+    lse = query.new_empty(values.shape[:-1], dtype=torch.float32)
+    tiles.launch(decode_kernel, runs * tiles_per_run)(
+        query, cache, plan.page_table, plan.lengths, plan.work_starts, values, lse,
+        *leading_strides(plan.page_table), requests, runs, scale * LOG2_E, *leading_strides(query),
+        queries, group, kv_heads, page_size, key_width != value_width,
+        value_width, power_of_two(value_width, 16), second, power_of_two(second, 16),
+        tiles.m, tiles.n, tiles.k, tiles.swap,
+    )
+    return Pieces(values, lse, plan.work_starts, runs, tiles.k)

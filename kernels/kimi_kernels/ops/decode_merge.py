@@ -1,0 +1,119 @@
+"""The log-sum-exp merge of a split decode, fused with MLA's value up-projection.
+
+Merging is itself attention: a block of requests attends to a block of slots, with each piece's log-sum-exp as
+its score and other requests' pieces masked. So one matmul merges many requests, or many pieces of one.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kimi_kernels.ops.blocks import (
+    LOWEST,
+    dot,
+    leading_strides,
+    load_rows,
+    softmax_end,
+    softmax_step,
+    store_rows,
+    wide,
+)
+from kimi_kernels.target import Target
+from kimi_kernels.tiles import TilePolicy, Tiles, ceil_div, matrix_tiles, power_of_two
+
+
+class Pieces(NamedTuple):
+    values: Tensor  # [runs + requests, kv heads, queries, group, width], each normalised by its own mass
+    lse: Tensor  # the same without the width; fp32, base 2
+    work_starts: Tensor
+    runs: int
+    least_run: int
+
+
+@triton.jit
+def run_length(all_work: tl.tensor, runs: tl.tensor, LEAST_RUN: tl.constexpr) -> tl.tensor:
+    """Pages to a run. Strictly above the mean, so that the end of the work also lies inside a run."""
+    return tl.maximum(all_work // runs + 1, LEAST_RUN)
+
+
+@triton.jit(do_not_specialize=["work_starts", "requests", "runs"])
+def decode_merge_kernel(
+    pieces: tl.tensor, piece_lse: tl.tensor, work_starts: tl.tensor, value_up: tl.tensor, out: tl.tensor,
+    requests: tl.tensor, runs: tl.tensor,
+    UP_HEAD_STRIDE: tl.constexpr, UP_STRIDE: tl.constexpr,
+    KV_HEADS: tl.constexpr, QUERIES: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr,
+    OUT_WIDTH: tl.constexpr, LEAST_RUN: tl.constexpr,
+    BLOCK: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+) -> None:
+    ROWS: tl.constexpr = KV_HEADS * QUERIES * GROUP
+    members = tl.arange(0, M)
+    slots = tl.arange(0, K)
+    pages_per_run = run_length(tl.load(work_starts + requests), runs, LEAST_RUN)
+    for tile in range(tl.program_id(0), tl.cdiv(requests, M) * ROWS, tl.num_programs(0)):
+        first = tile // ROWS * M
+        row = tile % ROWS
+        last = tl.minimum(first + M, requests)
+        live = members < requests - first
+        work_start = tl.load(work_starts + first + members, mask=live, other=0)[:, None]
+        work_end = tl.load(work_starts + first + 1 + members, mask=live, other=0)[:, None]
+        end = tl.load(work_starts + last) // pages_per_run + last
+
+        highest = tl.full((M,), LOWEST, tl.float32)
+        mass = tl.zeros((M,), tl.float32)
+        total = tl.zeros((M, BLOCK), tl.float32)
+        for at in range(tl.load(work_starts + first) // pages_per_run + first, end, K):
+            exists = slots < end - at
+            lse = tl.load(piece_lse + wide(at) * ROWS + row + slots * ROWS, mask=exists, other=float("-inf"))
+            values = load_rows(pieces + (wide(at) * ROWS + row) * WIDTH, slots * (ROWS * WIDTH), exists, WIDTH, BLOCK)
+            # Slot s is request b's if run s - b touches its work.
+            run_start = (slots[None, :] - members[:, None] + (at - first)) * pages_per_run
+            owned = (run_start + pages_per_run > work_start) & (run_start <= work_end)
+            scores = tl.where(owned, lse[None, :], float("-inf"))
+            weights, shrink, highest, mass = softmax_step(scores, highest, mass, 1.0, 1)
+            total = dot(weights.to(values.dtype), values, total * shrink[:, None])
+        merged = (total * softmax_end(highest, mass)[0][:, None]).to(out.dtype.element_ty)
+
+        head = row // (QUERIES * GROUP) * GROUP + row % GROUP
+        token = wide(first) * QUERIES + row // GROUP % QUERIES
+        target = out + (token * (KV_HEADS * GROUP) + head) * OUT_WIDTH
+        if value_up is None:
+            store_rows(target, members * (ROWS * OUT_WIDTH), live, merged, WIDTH)
+        else:
+            for column in range(0, OUT_WIDTH, N):
+                columns = column + tl.arange(0, N)
+                up = load_rows(value_up + wide(head) * UP_HEAD_STRIDE, columns * UP_STRIDE, columns < OUT_WIDTH, WIDTH, BLOCK)
+                pointers = target + members[:, None] * (ROWS * OUT_WIDTH) + columns[None, :]
+                tl.store(pointers, dot(merged, tl.trans(up), None), mask=live[:, None] & (columns < OUT_WIDTH)[None, :])
+
+
+@TilePolicy
+def decode_merge_tiles(
+    target: Target, dtype: torch.dtype, *, tokens: int, rows: int, width: int, out_width: int
+) -> Tiles:
+    """m requests of one head, k slots at a time, then n output columns at a time."""
+    if target.vendor == "interpreter":
+        return matrix_tiles(target, 16, 128, 32)
+    if dtype == torch.float32:
+        return matrix_tiles(target, 16, 16, 16, warps=8, stages=1)
+    if target.is_hopper:
+        return matrix_tiles(target, 16, 64, 64, warps=8)
+    return matrix_tiles(target, 16, 32, 32)
+
+
+def merge_pieces(pieces: Pieces, value_up: Tensor | None) -> Tensor:
+    """[tokens, heads, width], or value_up's output width."""
+    _, kv_heads, queries, group, width = pieces.values.shape
+    requests, rows = len(pieces.work_starts) - 1, kv_heads * queries * group
+    out_width = width if value_up is None else value_up.shape[1]
+    out = pieces.values.new_empty(requests * queries, kv_heads * group, out_width)
+    tiles = decode_merge_tiles(out, tokens=requests, rows=rows, width=width, out_width=out_width)
+    tiles.launch(decode_merge_kernel, ceil_div(requests, tiles.m) * rows)(
+        pieces.values, pieces.lse, pieces.work_starts, value_up, out, requests, pieces.runs,
+        *((0, 0) if value_up is None else leading_strides(value_up)),
+        kv_heads, queries, group, width, out_width, pieces.least_run,
+        power_of_two(width, 16), tiles.m, tiles.n, tiles.k,
+    )
+    return out

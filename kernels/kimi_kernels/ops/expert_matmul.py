@@ -1,0 +1,218 @@
+"""The two grouped matmuls of a mixture of experts: gate/up with SwiGLU, and down.
+
+Both walk tiles of up to M (token, choice) pairs that share an expert. Gate/up gathers token rows and writes in
+sorted order; down reads those rows in place and scatters to each pair's own row. With very few tokens nothing is
+sorted (`tiles` is None) and each pair is a tile.
+"""
+
+from dataclasses import replace
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kimi_kernels.expert_weights import ExpertWeights
+from kimi_kernels.ops.activation import swiglu_of_sum
+from kimi_kernels.ops.blocks import gated, leading_strides, wide
+from kimi_kernels.ops.weight_tiles import load_tokens, multiply
+from kimi_kernels.records import ExpertGroups
+from kimi_kernels.target import Target
+from kimi_kernels.tiles import TilePolicy, Tiles, ceil_div, matrix_tiles, power_of_two
+
+MOST_UNSORTED_TOKENS = 4  # so few tokens rarely share an expert, and sorting would cost a launch
+
+
+@triton.jit
+def _row_tile(
+    ids: tl.tensor, pairs: tl.tensor, tiles: tl.tensor, most_tiles: tl.tensor, index: tl.tensor, M: tl.constexpr
+) -> tuple:
+    """A tile's expert (negative: skip it), first sorted row, live rows, and pairs. Dead rows name a real pair."""
+    members = tl.arange(0, M)
+    if tiles is None:
+        expert = tl.load(ids + index)
+        start = index
+        live = members < 1
+        members_pairs = tl.zeros((M,), tl.int32) + index
+    else:
+        expert = tl.load(tiles + index)
+        start = tl.load(tiles + most_tiles + index)
+        live = members < tl.load(tiles + 2 * most_tiles + index)
+        members_pairs = tl.load(pairs + start + members, mask=live, other=0)
+    return expert, start, live, members_pairs
+
+
+@triton.jit(do_not_specialize=["most_tiles"])
+def gate_up_kernel(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, out: tl.tensor,
+    ids: tl.tensor, pairs: tl.tensor, tiles: tl.tensor, num_tiles: tl.tensor, most_tiles: tl.tensor,
+    X_STRIDE: tl.constexpr, VALUES_STRIDE: tl.constexpr, SCALES_STRIDE: tl.constexpr, LAYOUT: tl.constexpr,
+    HIDDEN: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr, SWAP: tl.constexpr,
+) -> None:
+    """`out` is [pairs, WIDTH], or with splits fp32 [pairs, SPLITS, 2 * WIDTH] before the activation."""
+    BLOCKS: tl.constexpr = (WIDTH + N - 1) // N
+    SPAN: tl.constexpr = (HIDDEN + K * SPLITS - 1) // (K * SPLITS) * K
+    OUT_STRIDE: tl.constexpr = WIDTH if SPLITS == 1 else SPLITS * 2 * WIDTH
+    WHOLE: tl.constexpr = WIDTH % N == 0
+    row_tiles = most_tiles
+    if tiles is not None:
+        row_tiles = tl.load(num_tiles)
+    for tile in range(tl.program_id(0), row_tiles * (SPLITS * BLOCKS), tl.num_programs(0)):
+        expert, start, live, members_pairs = _row_tile(ids, pairs, tiles, most_tiles, tile // (SPLITS * BLOCKS), M)
+        split = tile // BLOCKS % SPLITS
+        column = tile % BLOCKS * N
+        if expert >= 0:
+            matrix = values + wide(expert) * VALUES_STRIDE
+            matrix_scales = scales + wide(expert) * SCALES_STRIDE
+            offsets = members_pairs // TOP_K * X_STRIDE
+            gate = tl.zeros((N if SWAP else M, M if SWAP else N), tl.float32)
+            up = tl.zeros((N if SWAP else M, M if SWAP else N), tl.float32)
+            for at in range(split * SPAN, tl.minimum((split + 1) * SPAN, HIDDEN), K):
+                x_tile = load_tokens(x, offsets, None if LAYOUT == "int4-npu" else live, at, HIDDEN, K)
+                gate = multiply(
+                    gate, x_tile, matrix, matrix_scales, column, WIDTH, at, LAYOUT, 2 * WIDTH, HIDDEN, N, WHOLE, SWAP
+                )
+                up = multiply(
+                    up, x_tile, matrix, matrix_scales, WIDTH + column, 2 * WIDTH, at,
+                    LAYOUT, 2 * WIDTH, HIDDEN, N, WHOLE, SWAP,
+                )
+            if SWAP:
+                gate = tl.trans(gate)
+                up = tl.trans(up)
+            columns = column + tl.arange(0, N)[None, :]
+            target = out + wide(start) * OUT_STRIDE + split * (2 * WIDTH) + tl.arange(0, M)[:, None] * OUT_STRIDE + columns
+            inside = live[:, None] & (columns < WIDTH)
+            if SPLITS == 1:
+                tl.store(target, gated(gate, up), mask=inside)
+            else:
+                tl.store(target, gate, mask=inside)
+                tl.store(target + WIDTH, up, mask=inside)
+
+
+@triton.jit(do_not_specialize=["most_tiles"])
+def down_kernel(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, out: tl.tensor,
+    ids: tl.tensor, pairs: tl.tensor, tiles: tl.tensor, num_tiles: tl.tensor, most_tiles: tl.tensor,
+    VALUES_STRIDE: tl.constexpr, SCALES_STRIDE: tl.constexpr, LAYOUT: tl.constexpr,
+    HIDDEN: tl.constexpr, WIDTH: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr, SWAP: tl.constexpr,
+) -> None:
+    """A program takes one of SPLITS spans of output columns.
+
+    A rank's WIDTH often fits one K step. The activations are then loaded once, and the loop over output blocks
+    is the one that is pipelined.
+    """
+    SPAN: tl.constexpr = (HIDDEN + N * SPLITS - 1) // (N * SPLITS) * N
+    WHOLE: tl.constexpr = HIDDEN % N == 0
+    offsets = tl.arange(0, M) * WIDTH
+    row_tiles = most_tiles
+    if tiles is not None:
+        row_tiles = tl.load(num_tiles)
+    for tile in range(tl.program_id(0), row_tiles * SPLITS, tl.num_programs(0)):
+        expert, start, live, members_pairs = _row_tile(ids, pairs, tiles, most_tiles, tile // SPLITS, M)
+        if expert >= 0:
+            matrix = values + wide(expert) * VALUES_STRIDE
+            matrix_scales = scales + wide(expert) * SCALES_STRIDE
+            source = x + wide(start) * WIDTH
+            if WIDTH <= K:
+                whole_x = load_tokens(source, offsets, live, 0, WIDTH, K)
+            for column in range(tile % SPLITS * SPAN, tl.minimum((tile % SPLITS + 1) * SPAN, HIDDEN), N):
+                total = tl.zeros((N if SWAP else M, M if SWAP else N), tl.float32)
+                if WIDTH <= K:
+                    total = multiply(
+                        total, whole_x, matrix, matrix_scales, column, HIDDEN, 0, LAYOUT, HIDDEN, WIDTH, N, WHOLE, SWAP
+                    )
+                else:
+                    for at in range(0, WIDTH, K):
+                        x_tile = load_tokens(source, offsets, live, at, WIDTH, K)
+                        total = multiply(
+                            total, x_tile, matrix, matrix_scales, column, HIDDEN, at, LAYOUT, HIDDEN, WIDTH, N, WHOLE, SWAP
+                        )
+                result = total.to(out.dtype.element_ty)
+                columns = column + tl.arange(0, N)[None, :]
+                inside = live[:, None] if WHOLE else live[:, None] & (columns < HIDDEN)
+                tl.store(out + members_pairs[:, None] * HIDDEN + columns, tl.trans(result) if SWAP else result, mask=inside)
+
+
+def _rows_per_tile(target: Target, dtype: torch.dtype, tokens: int, top_k: int, experts: int) -> int:
+    """Room for half as many again as the mean expert gets, so that few experts are read twice."""
+    if dtype == torch.float32 and target.vendor != "interpreter":
+        return 16
+    least, most = (8, 128) if target.is_hopper else (16, 64)
+    return min(most, power_of_two(ceil_div(3 * tokens * top_k, 2 * experts), least))
+
+
+def _expert_tiles(target: Target, dtype: torch.dtype, m: int, rows: int, depth: int, int4: int) -> Tiles:
+    if target.vendor == "interpreter":
+        return matrix_tiles(target, m, min(256, power_of_two(rows, 16)), min(256, power_of_two(depth, 32)), swap=True)
+    if target.is_ascend:
+        return matrix_tiles(target, m, 64, 128)
+    if dtype == torch.float32:
+        return matrix_tiles(target, m, 32, 32, stages=1)
+    if not target.is_hopper:
+        return matrix_tiles(target, m, 64, 64, stages=2 if target.vendor == "amd" else 3, swap=True)
+    if m >= 64:
+        return matrix_tiles(target, m, 128, 64, warps=8, stages=4, swap=True)
+    return matrix_tiles(target, m, 64, 128, stages=4 if int4 else 3, swap=True)
+
+
+@TilePolicy
+def gate_up_tiles(
+    target: Target, dtype: torch.dtype, *, tokens: int, top_k: int, experts: int, hidden: int, width: int, int4: int
+) -> Tiles:
+    """m pairs by n gate and n up rows, k columns at a time. Unsorted pairs are split along k to fill the device."""
+    tiles = _expert_tiles(target, dtype, _rows_per_tile(target, dtype, tokens, top_k, experts), width, hidden, int4)
+    if tokens > MOST_UNSORTED_TOKENS or target.is_ascend:
+        return tiles
+    wanted = 2 * target.cores // (tokens * top_k * ceil_div(width, tiles.n))
+    return replace(tiles, splits=max(1, min(wanted, 8, hidden // (2 * tiles.k))))
+
+
+@TilePolicy
+def down_tiles(
+    target: Target, dtype: torch.dtype, *,
+    tokens: int, top_k: int, experts: int, hidden: int, width: int, int4: int, rows: int,
+) -> Tiles:
+    """The gate/up's m = `rows` pairs by n output columns, k at a time. The output is cut into `splits` spans."""
+    tiles = _expert_tiles(target, dtype, rows, hidden, width, int4)
+    if target.is_hopper and dtype != torch.float32 and width <= 256:
+        tiles = replace(tiles, k=power_of_two(width, 32), stages=3 if int4 else 2)
+    blocks = ceil_div(hidden, tiles.n)
+    waves = 1 if target.vendor == "interpreter" else 4 if tokens <= MOST_UNSORTED_TOKENS else 16
+    blocks_each = ceil_div(blocks * min(tokens * top_k, experts), waves * target.cores)
+    return replace(tiles, splits=ceil_div(blocks, blocks_each))
+
+
+def _weight_arguments(weights: ExpertWeights) -> tuple[Tensor, Tensor]:
+    """Dense weights pass their values as scales, which are then never read."""
+    return weights.values, weights.values if weights.scales is None else weights.scales
+
+
+def _group_arguments(ids: Tensor, groups: ExpertGroups | None) -> tuple:
+    return (ids, None, None, None, ids.numel()) if groups is None else (None, *groups, groups.tiles.shape[1])
+
+
+def gate_up_matmul(x: Tensor, weights: ExpertWeights, ids: Tensor, groups: ExpertGroups | None, tiles: Tiles) -> Tensor:
+    """Each pair's activations, [pairs, width], in sorted order."""
+    width, (values, scales), grouping = weights.rows // 2, _weight_arguments(weights), _group_arguments(ids, groups)
+    if tiles.splits == 1:
+        out = x.new_empty(ids.numel(), width)
+    else:
+        out = x.new_empty(ids.numel(), tiles.splits, 2 * width, dtype=torch.float32)
+    tiles.launch(gate_up_kernel, grouping[-1] * tiles.splits * ceil_div(width, tiles.n))(
+        x, values, scales, out, *grouping, *leading_strides(x), values.stride(0), scales.stride(0), weights.layout,
+        weights.columns, width, ids.shape[1], tiles.m, tiles.n, tiles.k, tiles.splits, tiles.swap,
+    )
+    return out if tiles.splits == 1 else swiglu_of_sum(out, x.dtype)
+
+
+def down_matmul(x: Tensor, weights: ExpertWeights, ids: Tensor, groups: ExpertGroups | None, tiles: Tiles) -> Tensor:
+    """Each pair's expert output, [tokens, top_k, hidden]. Rows of skipped pairs are undefined."""
+    (values, scales), grouping = _weight_arguments(weights), _group_arguments(ids, groups)
+    out = x.new_empty(*ids.shape, weights.rows)
+    tiles.launch(down_kernel, grouping[-1] * tiles.splits)(
+        x, values, scales, out, *grouping, values.stride(0), scales.stride(0), weights.layout,
+        weights.rows, weights.columns, tiles.m, tiles.n, tiles.k, tiles.splits, tiles.swap,
+    )
+    return out

@@ -1,0 +1,124 @@
+"""The mixture of experts: sort, two grouped matmuls, and a sum in a fixed order with the shared expert."""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kimi_kernels.expert_weights import ExpertWeights, Layout
+from kimi_kernels.ops.activation import swiglu
+from kimi_kernels.ops.blocks import dot, gated, require_contiguous, wide
+from kimi_kernels.ops.expert_matmul import (
+    MOST_UNSORTED_TOKENS,
+    down_matmul,
+    down_tiles,
+    gate_up_matmul,
+    gate_up_tiles,
+)
+from kimi_kernels.ops.grouping import group_by_expert
+from kimi_kernels.ops.weight_tiles import load_tokens
+from kimi_kernels.records import SharedExpert
+from kimi_kernels.target import Target, target_of
+from kimi_kernels.tiles import TilePolicy, Tiles, ceil_div, matrix_tiles, power_of_two, vector_tiles
+
+# Up to here launches cost more than arithmetic, so the sum also finishes the shared expert.
+MOST_FUSED_TOKENS = 512
+# Gathers and scatters use 32-bit element offsets and, on Ascend, a division that is exact below 2^24.
+MOST_ELEMENTS, MOST_PAIRS = 2**31 - 1, 2**24
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def expert_sum_kernel(
+    routed: tl.tensor, ids: tl.tensor, weights: tl.tensor, shared: tl.tensor, shared_down: tl.tensor,
+    out: tl.tensor, tokens: tl.tensor,
+    HIDDEN: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+) -> None:
+    """`shared` is the shared expert's output, or with `shared_down` its gate and up rows of WIDTH each."""
+    BLOCKS: tl.constexpr = (HIDDEN + N - 1) // N
+    rows = tl.arange(0, M)
+    for tile in range(tl.program_id(0), tl.cdiv(tokens, M) * BLOCKS, tl.num_programs(0)):
+        first = tile // BLOCKS * M
+        columns = tile % BLOCKS * N + tl.arange(0, N)
+        live = rows < tokens - first
+        inside = live[:, None] & (columns < HIDDEN)[None, :]
+        total = tl.zeros((M, N), tl.float32)
+        if shared_down is not None:
+            source = shared + wide(first) * (2 * WIDTH)
+            for at in range(0, WIDTH, K):
+                gate = load_tokens(source, rows * (2 * WIDTH), live, at, WIDTH, K)
+                up = load_tokens(source + WIDTH, rows * (2 * WIDTH), live, at, WIDTH, K)
+                down = load_tokens(shared_down, columns * WIDTH, columns < HIDDEN, at, WIDTH, K)
+                total = dot(gated(gate.to(tl.float32), up.to(tl.float32)).to(down.dtype), tl.trans(down), total)
+        elif shared is not None:
+            pointers = shared + wide(first) * HIDDEN + rows[:, None] * HIDDEN + columns[None, :]
+            total = tl.load(pointers, mask=inside, other=0.0).to(tl.float32)
+        for choice in tl.static_range(TOP_K):
+            pair = wide(first) * TOP_K + choice
+            expert = tl.load(ids + pair + rows * TOP_K, mask=live, other=-1)
+            weight = tl.load(weights + pair + rows * TOP_K, mask=live, other=0.0)
+            pointers = routed + pair * HIDDEN + rows[:, None] * (TOP_K * HIDDEN) + columns[None, :]
+            part = tl.load(pointers, mask=inside, other=0.0).to(tl.float32)
+            total += tl.where(expert[:, None] >= 0, part * weight[:, None], 0.0)
+        tl.store(out + wide(first) * HIDDEN + rows[:, None] * HIDDEN + columns[None, :], total, mask=inside)
+
+
+@TilePolicy
+def expert_sum_tiles(
+    target: Target, dtype: torch.dtype, *, tokens: int, hidden: int, top_k: int, shared_width: int
+) -> Tiles:
+    """m tokens by n columns; the shared expert's down-projection, if it is fused, k columns at a time."""
+    if not shared_width:
+        return vector_tiles(target, min(hidden, 1024), tokens if target.vendor == "interpreter" else 1, split_rows=True)
+    if target.vendor == "interpreter":
+        return matrix_tiles(target, 64, 256, 128)
+    if dtype == torch.float32:
+        return matrix_tiles(target, 16, 32, 32, stages=1)
+    return matrix_tiles(target, 16, 64, min(128, power_of_two(shared_width, 16)))
+
+
+def int4_layout(device: torch.device) -> Layout:
+    return "int4-npu" if target_of(device).is_ascend else "int4-gpu"
+
+
+def moe(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: ExpertWeights,
+    down: ExpertWeights,
+    shared: SharedExpert | None = None,
+) -> Tensor:
+    require_contiguous(ids=ids, weights=weights, shared_down=None if shared is None else shared.down)
+    if gate_up.layout != down.layout or down.layout not in ("dense", int4_layout(x.device)):
+        raise ValueError(
+            f"Expert weights must both be 'dense' or both {int4_layout(x.device)!r} on this device, "
+            f"not {gate_up.layout!r} and {down.layout!r}."
+        )
+    (tokens, hidden), top_k = x.shape, ids.shape[1]
+    most_tokens = min(MOST_ELEMENTS // max(top_k * hidden, x.stride(0)), MOST_PAIRS // top_k)
+    if tokens > most_tokens:
+        parts = zip(x.split(most_tokens), ids.split(most_tokens), weights.split(most_tokens), strict=True)
+        return torch.cat([moe(*part, gate_up, down, shared) for part in parts])
+
+    shape = {"tokens": tokens, "top_k": top_k, "experts": down.num_experts, "hidden": hidden, "width": down.columns}
+    tiles = gate_up_tiles(x, **shape, int4=int(down.scales is not None))
+    groups = group_by_expert(ids, down.num_experts, tiles.m) if tokens > MOST_UNSORTED_TOKENS else None
+    activations = gate_up_matmul(x, gate_up, ids, groups, tiles)
+    tiles = down_tiles(x, **shape, int4=int(down.scales is not None), rows=tiles.m)
+    return _sum_experts(x, down_matmul(activations, down, ids, groups, tiles), ids, weights, shared)
+
+
+def _sum_experts(x: Tensor, routed: Tensor, ids: Tensor, weights: Tensor, shared: SharedExpert | None) -> Tensor:
+    tokens, top_k, hidden = routed.shape
+    shared_rows = None if shared is None else F.linear(x, shared.gate_up)
+    shared_down = None if shared is None else shared.down
+    if shared_rows is not None and shared_down is not None and tokens > MOST_FUSED_TOKENS:
+        shared_rows, shared_down = F.linear(swiglu(shared_rows), shared_down), None
+    width = 0 if shared_down is None else shared_down.shape[1]
+    out = x.new_empty(tokens, hidden)
+    tiles = expert_sum_tiles(x, tokens=tokens, hidden=hidden, top_k=top_k, shared_width=width)
+    tiles.launch(expert_sum_kernel, ceil_div(tokens, tiles.m) * ceil_div(hidden, tiles.n))(
+        routed, ids, weights, shared_rows, shared_down, out, tokens, hidden, top_k, width, tiles.m, tiles.n, tiles.k
+    )
+    return out

@@ -1,0 +1,209 @@
+"""Flash attention over packed sequences: MLA prefill, the vision tower, and GQA prefill from the paged cache.
+
+A head is taken as a main block of columns and a tail, so that 192 is 128 + 64 and 72 is 64 + 16, not 256 and
+128. MLA's tail is the rotary key, which all heads read from one place.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kimi_kernels.ops.blocks import (
+    LOG2_E,
+    LOWEST,
+    dot,
+    find_segment,
+    leading_strides,
+    load_rows,
+    require_contiguous,
+    softmax_end,
+    softmax_step,
+    store_rows,
+    wide,
+)
+from kimi_kernels.target import Target
+from kimi_kernels.tiles import TilePolicy, Tiles, matrix_tiles, power_of_two
+
+LN_2 = tl.constexpr(math.log(2))
+
+
+@triton.jit(do_not_specialize=["query_starts", "key_spans", "page_table", "table_stride", "sequences", "row_tiles"])
+def flash_kernel(
+    query: tl.tensor, key: tl.tensor, key_tail: tl.tensor, value: tl.tensor, out: tl.tensor, lse: tl.tensor,
+    query_starts: tl.tensor, key_spans: tl.tensor, page_table: tl.tensor, table_stride: tl.tensor,
+    sequences: tl.tensor, row_tiles: tl.tensor, scale: tl.tensor,
+    Q_STRIDE: tl.constexpr, Q_HEAD_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, K_HEAD_STRIDE: tl.constexpr,
+    T_STRIDE: tl.constexpr, T_HEAD_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, V_HEAD_STRIDE: tl.constexpr,
+    K_MAIN: tl.constexpr, K_MAIN_BLOCK: tl.constexpr, K_TAIL: tl.constexpr, K_TAIL_BLOCK: tl.constexpr,
+    V_MAIN: tl.constexpr, V_MAIN_BLOCK: tl.constexpr, V_TAIL: tl.constexpr, V_TAIL_BLOCK: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr,
+) -> None:
+    """`key_spans` holds the sequences' starts, or with a page table their lengths."""
+    V_WIDTH: tl.constexpr = V_MAIN + V_TAIL
+    rows = tl.arange(0, M)
+    keys = tl.arange(0, N)
+    for tile in range(tl.program_id(0), row_tiles * HEADS, tl.num_programs(0)):
+        # Last rows first: under a causal mask they are the longest.
+        row_tile = row_tiles - 1 - tile // HEADS
+        head = tile % HEADS
+        kv_head = head // (HEADS // KV_HEADS)
+        sequence = find_segment(query_starts, sequences, row_tile, M)
+        query_start = tl.load(query_starts + sequence)
+        num_queries = tl.load(query_starts + sequence + 1) - query_start
+        first = (row_tile - query_start // M - sequence) * M
+        if first < num_queries:
+            if page_table is None:
+                key_start = tl.load(key_spans + sequence)
+                num_keys = tl.load(key_spans + sequence + 1) - key_start
+            else:
+                num_keys = tl.load(key_spans + sequence)
+            live = rows < num_queries - first
+            source = query + wide(query_start + first) * Q_STRIDE + head * Q_HEAD_STRIDE
+            q_main = load_rows(source, rows * Q_STRIDE, live, K_MAIN, K_MAIN_BLOCK)
+            if K_TAIL > 0:
+                q_tail = load_rows(source + K_MAIN, rows * Q_STRIDE, live, K_TAIL, K_TAIL_BLOCK)
+
+            # Every row sees the keys before `seen_by_all`; whole tiles of those need no mask.
+            seen_by_all = num_keys
+            end = num_keys
+            if CAUSAL:
+                seen_by_all = num_keys - num_queries + first + 1
+                end = tl.minimum(num_keys, seen_by_all + M - 1)
+            unmasked_end = tl.maximum(seen_by_all, 0) // N * N
+
+            highest = tl.full((M,), LOWEST, tl.float32)
+            mass = tl.zeros((M,), tl.float32)
+            total = tl.zeros((M, V_MAIN_BLOCK), tl.float32)
+            total_tail = tl.zeros((M, V_TAIL_BLOCK), tl.float32)
+            for MASKED in tl.static_range(2):
+                for at in range(unmasked_end if MASKED else 0, end if MASKED else unmasked_end, N):
+                    if page_table is None:
+                        key_row = wide(key_start + at)
+                    else:
+                        page = tl.load(page_table + wide(sequence) * table_stride + at // PAGE)
+                        key_row = wide(page) * (KV_HEADS * PAGE) + at % PAGE
+                    exists = keys < num_keys - at
+                    source_k = key + key_row * K_STRIDE + kv_head * K_HEAD_STRIDE
+                    k_main = load_rows(source_k, keys * K_STRIDE, exists if MASKED else None, K_MAIN, K_MAIN_BLOCK)
+                    scores = dot(q_main, tl.trans(k_main), None)
+                    if K_TAIL > 0:
+                        source_t = key_tail + key_row * T_STRIDE + kv_head * T_HEAD_STRIDE
+                        k_tail = load_rows(source_t, keys * T_STRIDE, exists if MASKED else None, K_TAIL, K_TAIL_BLOCK)
+                        scores = dot(q_tail, tl.trans(k_tail), scores)
+                    if MASKED:
+                        visible = exists[None, :]
+                        if CAUSAL:
+                            visible = keys[None, :] < rows[:, None] + (seen_by_all - at)
+                        scores = tl.where(visible, scores, float("-inf"))
+                    weights, shrink, highest, mass = softmax_step(scores, highest, mass, scale, 1)
+                    weights = weights.to(q_main.dtype)
+                    source_v = value + key_row * V_STRIDE + kv_head * V_HEAD_STRIDE
+                    v_main = load_rows(source_v, keys * V_STRIDE, exists if MASKED else None, V_MAIN, V_MAIN_BLOCK)
+                    total = dot(weights, v_main, total * shrink[:, None])
+                    if V_TAIL > 0:
+                        source_v += V_MAIN
+                        v_tail = load_rows(source_v, keys * V_STRIDE, exists if MASKED else None, V_TAIL, V_TAIL_BLOCK)
+                        total_tail = dot(weights, v_tail, total_tail * shrink[:, None])
+
+            factor, log_mass = softmax_end(highest, mass)
+            out_row = wide(query_start + first) * HEADS + head
+            offsets = rows * (HEADS * V_WIDTH)
+            store_rows(out + out_row * V_WIDTH, offsets, live, total * factor[:, None], V_MAIN)
+            if V_TAIL > 0:
+                store_rows(out + out_row * V_WIDTH + V_MAIN, offsets, live, total_tail * factor[:, None], V_TAIL)
+            if lse is not None:
+                tl.store(lse + out_row + rows * HEADS, log_mass * LN_2, mask=live)
+
+
+@TilePolicy
+def flash_tiles(
+    target: Target, dtype: torch.dtype, *,
+    tokens: int, heads: int, kv_heads: int, key_width: int, value_width: int, causal: int, page: int,
+) -> Tiles:
+    """m queries of one head, n keys at a time. With a paged cache, n divides the page."""
+    if target.vendor == "interpreter":
+        m, n, warps, stages = min(128, power_of_two(tokens, 16)), 128, 4, 1
+    elif target.is_ascend:
+        m, n, warps, stages = (32, 32, 0, 1) if dtype == torch.float32 else (64, 64, 0, 1)
+    elif dtype == torch.float32:
+        m, n, warps, stages = 16, 16, 4, 1
+    elif target.is_hopper and key_width + value_width <= 320:
+        m, n, warps, stages = 128, 64, 8, 3
+    else:
+        m, n, warps, stages = 64, 32, 4, 2
+    return matrix_tiles(target, m, math.gcd(n, page), warps=warps, stages=stages)
+
+
+def flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_starts: Tensor,
+    key_starts: Tensor,
+    scale: float,
+    causal: bool,
+    shared_key: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    lse = query.new_empty(query.shape[:2], dtype=torch.float32)
+    return _attend(query, key, shared_key, value, lse, query_starts, key_starts, None, 0, scale, causal), lse
+
+
+def gqa_prefill(
+    query: Tensor, cache: Tensor, page_table: Tensor, lengths: Tensor, query_starts: Tensor, scale: float
+) -> Tensor:
+    require_contiguous(cache=cache)
+    (pages, kv_heads, _, row), page_size = cache.shape, checked_page_size(cache)
+    # As [rows, kv heads, width], where a page's tokens begin at row page * kv heads * page size.
+    num_rows = ((pages - 1) * kv_heads + 1) * page_size
+    key, value = cache.as_strided((num_rows, kv_heads, row), (row, page_size * row, 1)).chunk(2, dim=2)
+    return _attend(query, key, None, value, None, query_starts, lengths, page_table, page_size, scale, True)
+
+
+def checked_page_size(cache: Tensor) -> int:
+    if cache.shape[2] % 16:
+        raise ValueError(f"The page size must be a multiple of 16, not {cache.shape[2]}.")
+    return cache.shape[2]
+
+
+def _main_width(width: int) -> int:
+    """Where to cut a head: after its largest power of two, unless that saves no padding."""
+    main = power_of_two(width + 1, 32) // 2
+    return main if main + power_of_two(width - main, 16) < power_of_two(width) else width
+
+
+def _blocks(main: int, width: int) -> tuple[int, int, int, int]:
+    return main, power_of_two(main, 16), width - main, power_of_two(width - main, 16)
+
+
+def _attend(
+    query: Tensor, key: Tensor, shared_key: Tensor | None, value: Tensor, lse: Tensor | None,
+    query_starts: Tensor, key_spans: Tensor, page_table: Tensor | None, page_size: int, scale: float, causal: bool,
+) -> Tensor:
+    require_contiguous(query_starts=query_starts, key_starts=key_spans)
+    (tokens, heads, key_width), (_, kv_heads, value_width) = query.shape, value.shape
+    if shared_key is None:
+        key_main = _main_width(key_width)
+        key_tail = key[..., key_main:] if key_main < key_width else key
+        tail_strides = leading_strides(key)
+    else:
+        key_main, key_tail, tail_strides = key.shape[2], shared_key, (*leading_strides(shared_key), 0)
+    out = query.new_empty(tokens, heads, value_width)
+    tiles = flash_tiles(
+        query, tokens=tokens, heads=heads, kv_heads=kv_heads,
+        key_width=key_width, value_width=value_width, causal=int(causal), page=page_size,
+    )
+    sequences = len(query_starts) - 1
+    row_tiles = tokens // tiles.m + sequences
+    tiles.launch(flash_kernel, row_tiles * heads)(
+        query, key, key_tail, value, out, lse,
+        query_starts, key_spans, page_table, 0 if page_table is None else leading_strides(page_table)[0],
+        sequences, row_tiles, scale * LOG2_E,
+        *leading_strides(query), *leading_strides(key), *tail_strides, *leading_strides(value),
+        *_blocks(key_main, key_width), *_blocks(_main_width(value_width), value_width),
+        heads, kv_heads, page_size, causal, tiles.m, tiles.n,
+    )
+    return out

@@ -1,0 +1,62 @@
+"""The log-sum-exp merge of two attention results."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kimi_kernels.ops.blocks import LOWEST, leading_strides, load_rows, store_rows, wide
+from kimi_kernels.target import Target
+from kimi_kernels.tiles import TilePolicy, Tiles, ceil_div, vector_tiles
+
+
+@triton.jit(do_not_specialize=["a_token", "a_head", "b_token", "b_head", "tokens"])
+def merge_kernel(
+    out_a: tl.tensor, lse_a: tl.tensor, out_b: tl.tensor, lse_b: tl.tensor, out: tl.tensor, lse: tl.tensor,
+    a_token: tl.tensor, a_head: tl.tensor, b_token: tl.tensor, b_head: tl.tensor, tokens: tl.tensor,
+    A_STRIDE: tl.constexpr, A_HEAD_STRIDE: tl.constexpr, B_STRIDE: tl.constexpr, B_HEAD_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+) -> None:
+    """a_token to b_head are the strides of the two log-sum-exps."""
+    rows = tl.arange(0, M)
+    for tile in range(tl.program_id(0), tl.cdiv(tokens, M) * HEADS, tl.num_programs(0)):
+        first = tile // HEADS * M
+        head = wide(tile % HEADS)
+        live = rows < tokens - first
+        log_a = tl.load(lse_a + wide(first) * a_token + head * a_head + rows * a_token, mask=live, other=0.0)
+        log_b = tl.load(lse_b + wide(first) * b_token + head * b_head + rows * b_token, mask=live, other=0.0)
+        a = load_rows(out_a + wide(first) * A_STRIDE + head * A_HEAD_STRIDE, rows * A_STRIDE, live, WIDTH, N)
+        b = load_rows(out_b + wide(first) * B_STRIDE + head * B_HEAD_STRIDE, rows * B_STRIDE, live, WIDTH, N)
+
+        highest = tl.maximum(tl.maximum(log_a, log_b), LOWEST)
+        weight_a = tl.exp(log_a - highest)[:, None]
+        weight_b = tl.exp(log_b - highest)[:, None]
+        mass = tl.exp(log_a - highest) + tl.exp(log_b - highest)
+        safe_mass = tl.where(mass == 0, 1.0, mass)
+        # An empty piece's output may be NaN, which a zero weight would not remove.
+        merged = tl.where(weight_a == 0, 0.0, a.to(tl.float32)) * weight_a
+        merged += tl.where(weight_b == 0, 0.0, b.to(tl.float32)) * weight_b
+
+        row = wide(first) * HEADS + head
+        store_rows(out + row * WIDTH, rows * (HEADS * WIDTH), live, merged / safe_mass[:, None], WIDTH)
+        tl.store(lse + row + rows * HEADS, tl.where(mass == 0, float("-inf"), highest + tl.log(safe_mass)), mask=live)
+
+
+@TilePolicy
+def merge_tiles(target: Target, dtype: torch.dtype, *, tokens: int, heads: int, width: int) -> Tiles:
+    """m tokens of one head."""
+    return vector_tiles(target, width, most_rows=128)
+
+
+def merge_attention(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+    tokens, heads, width = out_a.shape
+    if out_b.shape != out_a.shape or not lse_a.shape == lse_b.shape == (tokens, heads):
+        shapes = ", ".join(str(list(each.shape)) for each in (out_a, lse_a, out_b, lse_b))
+        raise ValueError(f"Outputs are [tokens, heads, width] and log-sum-exps [tokens, heads], not {shapes}.")
+    out, lse = out_a.new_empty(out_a.shape), lse_a.new_empty(lse_a.shape)
+    tiles = merge_tiles(out_a, tokens=tokens, heads=heads, width=width)
+    tiles.launch(merge_kernel, ceil_div(tokens, tiles.m) * heads)(
+        out_a, lse_a, out_b, lse_b, out, lse, *lse_a.stride(), *lse_b.stride(), tokens,
+        *leading_strides(out_a), *leading_strides(out_b), heads, width, tiles.m, tiles.n,
+    )
+    return out, lse

@@ -1,0 +1,202 @@
+"""Rotary embeddings, fused with the norms before them and the cache write after them.
+
+A tile never spans tokens, so a position and a cache slot are scalars and every access is a block.
+"""
+
+from dataclasses import replace
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kimi_kernels.ops.blocks import (
+    leading_strides,
+    load_rows,
+    load_run,
+    require_contiguous,
+    rms_normalize,
+    store_rows,
+    store_run,
+    turn_pairs,
+    wide,
+)
+from kimi_kernels.target import Target
+from kimi_kernels.tiles import TilePolicy, Tiles, ceil_div, power_of_two, vector_tiles
+
+
+@triton.jit
+def _angles(table: tl.tensor, position: tl.tensor, HALF: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
+    row = table + wide(position) * (2 * HALF)
+    return load_run(row, HALF, BLOCK)[None, :], load_run(row + HALF, HALF, BLOCK)[None, :]
+
+
+@triton.jit(do_not_specialize=["positions", "tokens"])
+def rotate_pairs_kernel(
+    x: tl.tensor, table: tl.tensor, positions: tl.tensor, tokens: tl.tensor,
+    TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr,
+) -> None:
+    BLOCKS: tl.constexpr = (HEADS + M - 1) // M
+    for tile in range(tl.program_id(0), tokens * BLOCKS, tl.num_programs(0)):
+        token = tile // BLOCKS
+        heads = tile % BLOCKS * M + tl.arange(0, M)
+        position = token
+        if positions is not None:
+            position = tl.load(positions + token)
+        cos, sin = _angles(table, position, WIDTH // 2, N // 2)
+        base = x + wide(token) * TOKEN_STRIDE
+        values = load_rows(base, heads * HEAD_STRIDE, heads < HEADS, WIDTH, N)
+        store_rows(base, heads * HEAD_STRIDE, heads < HEADS, turn_pairs(values, cos, sin), WIDTH)
+
+
+@TilePolicy
+def rotate_pairs_tiles(target: Target, dtype: torch.dtype, *, tokens: int, heads: int, width: int) -> Tiles:
+    """m heads of one token."""
+    return vector_tiles(target, width, heads)
+
+
+def rotate_pairs(x: Tensor, table: Tensor, positions: Tensor | None = None) -> None:
+    require_contiguous(table=table, positions=positions)
+    tokens, heads, width = x.shape
+    tiles = rotate_pairs_tiles(x, tokens=tokens, heads=heads, width=width)
+    tiles.launch(rotate_pairs_kernel, tokens * ceil_div(heads, tiles.m))(
+        x, table, positions, tokens, *leading_strides(x), heads, width, tiles.m, tiles.n
+    )
+
+
+@triton.jit(do_not_specialize=["positions", "slots", "tokens"])
+def mla_rope_cache_kernel(
+    kv: tl.tensor, kv_norm: tl.tensor, query: tl.tensor, query_norm: tl.tensor,
+    table: tl.tensor, positions: tl.tensor, cache: tl.tensor, slots: tl.tensor,
+    kv_out: tl.tensor, query_out: tl.tensor, tokens: tl.tensor, eps: tl.tensor,
+    KV_STRIDE: tl.constexpr, QUERY_STRIDE: tl.constexpr,
+    LATENT: tl.constexpr, ROPE: tl.constexpr, RANK: tl.constexpr,
+    LATENT_BLOCK: tl.constexpr, ROPE_BLOCK: tl.constexpr, RANK_BLOCK: tl.constexpr,
+) -> None:
+    for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
+        row = kv + wide(token) * KV_STRIDE
+        slot = tl.load(slots + token)
+        cos, sin = _angles(table, tl.load(positions + token), ROPE // 2, ROPE_BLOCK // 2)
+        key = tl.reshape(turn_pairs(load_run(row + LATENT, ROPE, ROPE_BLOCK)[None, :], cos, sin), (ROPE_BLOCK,))
+        latent = load_run(row, LATENT, LATENT_BLOCK)
+        latent = rms_normalize(latent, load_run(kv_norm, LATENT, LATENT_BLOCK), eps, LATENT)
+        if query is not None:
+            low_rank = load_run(query + wide(token) * QUERY_STRIDE, RANK, RANK_BLOCK)
+            low_rank = rms_normalize(low_rank, load_run(query_norm, RANK, RANK_BLOCK), eps, RANK)
+            store_run(query_out + wide(token) * RANK, low_rank, RANK)
+        store_run(kv_out + wide(token) * (LATENT + ROPE), latent, LATENT)
+        store_run(kv_out + wide(token) * (LATENT + ROPE) + LATENT, key, ROPE)
+        if slot >= 0:
+            store_run(cache + wide(slot) * (LATENT + ROPE), latent, LATENT)
+            store_run(cache + wide(slot) * (LATENT + ROPE) + LATENT, key, ROPE)
+
+
+@TilePolicy
+def mla_rope_cache_tiles(
+    target: Target, dtype: torch.dtype, *, tokens: int, latent: int, rope: int, rank: int
+) -> Tiles:
+    """One token."""
+    return replace(vector_tiles(target, max(latent, rank) // 2, most_rows=1), n=1)
+
+
+def mla_rope_cache(
+    kv: Tensor,
+    kv_norm: Tensor,
+    query: Tensor | None,
+    query_norm: Tensor | None,
+    eps: float,
+    table: Tensor,
+    positions: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+) -> tuple[Tensor, Tensor | None]:
+    require_contiguous(table=table, positions=positions, cache=cache, slots=slots)
+    tokens, latent = len(kv), len(kv_norm)
+    rope, rank = kv.shape[1] - latent, 0 if query is None else query.shape[1]
+    kv_out = kv.new_empty(kv.shape)
+    query_out = None if query is None else query.new_empty(query.shape)
+    tiles = mla_rope_cache_tiles(kv, tokens=tokens, latent=latent, rope=rope, rank=rank)
+    tiles.launch(mla_rope_cache_kernel, tokens)(
+        kv, kv_norm, query, query_norm, table, positions, cache, slots, kv_out, query_out, tokens, eps,
+        *leading_strides(kv), *leading_strides(kv if query is None else query),
+        latent, rope, rank, power_of_two(latent), power_of_two(rope), power_of_two(rank),
+    )
+    return kv_out, query_out
+
+
+@triton.jit
+def _norm_and_turn(
+    source: tl.tensor, offsets: tl.tensor, live: tl.tensor, weight: tl.tensor, eps: tl.tensor,
+    cos: tl.tensor, sin: tl.tensor, HALF: tl.constexpr, N: tl.constexpr,
+) -> tuple:
+    """The two halves of some heads, after an optional RMS norm and half-split RoPE."""
+    low = load_rows(source, offsets, live, HALF, N).to(tl.float32)
+    high = load_rows(source + HALF, offsets, live, HALF, N).to(tl.float32)
+    if weight is not None:
+        factor = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + eps)
+        low *= factor * load_run(weight, HALF, N)[None, :]
+        high *= factor * load_run(weight + HALF, HALF, N)[None, :]
+    return low * cos - high * sin, high * cos + low * sin
+
+
+@triton.jit(do_not_specialize=["positions", "slots", "tokens"])
+def gqa_rope_cache_kernel(
+    qkv: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor,
+    table: tl.tensor, positions: tl.tensor, cache: tl.tensor, slots: tl.tensor,
+    out: tl.tensor, tokens: tl.tensor, eps: tl.tensor,
+    TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr,
+    M: tl.constexpr, KV_M: tl.constexpr, N: tl.constexpr,
+) -> None:
+    HALF: tl.constexpr = WIDTH // 2
+    for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
+        row = qkv + wide(token) * TOKEN_STRIDE
+        slot = tl.load(slots + token)
+        cos, sin = _angles(table, tl.load(positions + token), HALF, N)
+        for first in range(0, HEADS, M):
+            heads = first + tl.arange(0, M)
+            low, high = _norm_and_turn(row, heads * HEAD_STRIDE, heads < HEADS, query_norm, eps, cos, sin, HALF, N)
+            store_rows(out + wide(token) * (HEADS * WIDTH), heads * WIDTH, heads < HEADS, low, HALF)
+            store_rows(out + wide(token) * (HEADS * WIDTH) + HALF, heads * WIDTH, heads < HEADS, high, HALF)
+        if slot >= 0:
+            cached = cache + (wide(slot // PAGE) * (KV_HEADS * PAGE) + slot % PAGE) * (2 * WIDTH)
+            for first_kv in range(0, KV_HEADS, KV_M):
+                kv_heads = first_kv + tl.arange(0, KV_M)
+                live = kv_heads < KV_HEADS
+                keys = (HEADS + kv_heads) * HEAD_STRIDE
+                key_low, key_high = _norm_and_turn(row, keys, live, key_norm, eps, cos, sin, HALF, N)
+                value = load_rows(row + KV_HEADS * HEAD_STRIDE, keys, live, WIDTH, 2 * N)
+                store_rows(cached, kv_heads * (PAGE * 2 * WIDTH), live, key_low, HALF)
+                store_rows(cached + HALF, kv_heads * (PAGE * 2 * WIDTH), live, key_high, HALF)
+                store_rows(cached + WIDTH, kv_heads * (PAGE * 2 * WIDTH), live, value, WIDTH)
+
+
+@TilePolicy
+def gqa_rope_cache_tiles(
+    target: Target, dtype: torch.dtype, *, tokens: int, heads: int, kv_heads: int, width: int
+) -> Tiles:
+    """One token, m heads at a time, in halves of n columns."""
+    return vector_tiles(target, width // 2, min(heads, 32))
+
+
+def gqa_rope_cache(
+    qkv: Tensor,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    eps: float,
+    table: Tensor,
+    positions: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+) -> Tensor:
+    require_contiguous(table=table, positions=positions, cache=cache, slots=slots)
+    _, kv_heads, page_size, _ = cache.shape
+    tokens, heads, width = len(qkv), qkv.shape[1] - 2 * kv_heads, qkv.shape[2]
+    out = qkv.new_empty(tokens, heads, width)
+    tiles = gqa_rope_cache_tiles(qkv, tokens=tokens, heads=heads, kv_heads=kv_heads, width=width)
+    tiles.launch(gqa_rope_cache_kernel, tokens)(
+        qkv, query_norm, key_norm, table, positions, cache, slots, out, tokens, eps, *leading_strides(qkv),
+        heads, kv_heads, width, page_size, tiles.m, min(tiles.m, power_of_two(kv_heads)), tiles.n,
+    )
+    return out

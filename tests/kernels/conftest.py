@@ -1,0 +1,48 @@
+"""Every kernel test runs with bounds checked and fresh memory poisoned, under each vendor's tiles."""
+
+from contextlib import ExitStack
+
+import pytest
+import torch
+
+from kimi_kernels.target import TARGETS, use_target
+from kimi_kernels.tracing import trace_launches
+
+# Hopper and Ascend serve in bf16 and have their own fp32 tiles. fp16 differs from bf16 only in INT4 unpacking.
+INTERPRETED = [
+    ("sm_90", "bfloat16"),
+    ("ascend910b", "bfloat16"),
+    ("sm_90", "float32"),
+    ("native", "float32"),
+    ("native", "float16"),
+]
+ON_DEVICE = [("native", "bfloat16"), ("native", "float32"), ("native", "float16")]
+
+
+@pytest.fixture(params=ON_DEVICE if torch.accelerator.is_available() else INTERPRETED, ids="-".join)
+def variant(request):
+    return request.param
+
+
+@pytest.fixture
+def dtype(variant):
+    return getattr(torch, variant[1])
+
+
+@pytest.fixture
+def ops(triton_ops, variant, device, monkeypatch):
+    new_empty = torch.Tensor.new_empty
+
+    def new_poisoned(*args, **kwargs):
+        fresh = new_empty(*args, **kwargs)
+        return fresh.fill_(torch.nan if fresh.is_floating_point() else torch.iinfo(fresh.dtype).max)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_poisoned)
+    torch.manual_seed(0)
+    with ExitStack() as stack:
+        stack.enter_context(device)
+        if variant[0] != "native":
+            stack.enter_context(use_target(TARGETS[variant[0]]))
+        if device.type == "cpu":
+            stack.enter_context(trace_launches())
+        yield triton_ops
