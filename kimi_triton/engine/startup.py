@@ -50,9 +50,8 @@ def start_runner(settings: Settings, config: ModelConfig) -> tuple[Runner, Limit
     share = settings.gpu_memory_utilization
     free_bytes = usable_memory(device, share)
     check_fits(config, ops, dtype, free_bytes)
-    load_format = "dummy" if settings.load_format == "dummy" else "auto"
-    folder = resolve_model(settings.model, weights=load_format != "dummy")
-    model = load_model(folder, config, ops, dtype, device, load_format, settings.seed, free_bytes)
+    folder = resolve_model(settings.model, weights=settings.load_format != "dummy")
+    model = load_model(folder, config, ops, dtype, device, settings.load_format, settings.seed, free_bytes)
 
     page_bytes = config.num_layers * math.prod(model.cache_shape(1, page_size)) * dtype.itemsize
     num_pages = count_pages(settings, config.max_positions, page_bytes, usable_memory(device, share), device)

@@ -51,11 +51,12 @@ def test_a_cache_that_does_not_fit_is_refused(free, settings, message):
         ({"max_model_len": 2049}, "2049 exceeds the model's 2048"),
         ({"max_model_len": 65, "num_gpu_blocks_override": 1}, "65 exceeds the 64 tokens"),
         ({"device": "cuda:99"}, "cuda:99 is not available: this machine has cpu"),
+        ({"hf_overrides": {"vocab_size": 10**11}}, "weights need"),
         ({"device": "gpu"}, "gpu is not available"),
     ],
 )
-def test_impossible_settings_are_refused_before_the_load(llama, monkeypatch, settings, message):
-    monkeypatch.setattr("kimi_triton.engine.startup.load_model", lambda *_: pytest.fail("loaded"))
+def test_impossible_settings_are_refused_before_the_download(llama, monkeypatch, settings, message):
+    monkeypatch.setattr("kimi_triton.engine.startup.resolve_model", lambda *_, **__: pytest.fail("fetched"))
     with pytest.raises(StartupError, match=message):
         Engine(Settings(model=llama, **settings))
 
