@@ -157,5 +157,8 @@ def test_an_impossible_split_is_refused_with_the_sizes_that_work():
 
 
 def test_finding_and_reading_a_config_imports_no_heavy_library():
-    code = "import sys, kimi_triton.config, kimi_triton.checkpoint; assert not {'torch', 'transformers'} & set(sys.modules)"
+    code = (
+        "import sys, kimi_triton.config, kimi_triton.checkpoint\n"
+        "assert not {'torch', 'transformers'} & set(sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", code], check=True, cwd=KIMI_CONFIG.parents[2])

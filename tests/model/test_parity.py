@@ -96,7 +96,9 @@ def kimi(tmp_path_factory):
 @pytest.mark.parametrize("name", FAMILIES | VARIANTS)
 def test_text_matches(name, ops, device, tmp_path):
     folder = write_checkpoint(tmp_path, (FAMILIES | VARIANTS)[name])
-    assert worst_error(load(folder, ops, device), folder, text_requests()) < TOLERANCE
+    error = worst_error(load(folder, ops, device), folder, text_requests())
+    print(f"\n{name}, {ops.NAME}: worst fp32 error {error:.0e}")
+    assert error < TOLERANCE
 
 
 @pytest.mark.parametrize("name", SETTINGS)
@@ -125,6 +127,7 @@ def test_bfloat16_is_as_accurate_as_in_transformers(name, ops, device, tmp_path)
 
     ours = median_error(run_requests(load(folder, ops, device, torch.bfloat16), [request])[0])
     theirs = median_error(reference_logprobs(load_reference(folder, torch.bfloat16), request.token_ids))
+    print(f"\n{name}, {ops.NAME}: bf16 error ratio {ours / theirs:.2f}")
     assert ours <= 1.5 * theirs
 
 
