@@ -5,7 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_kernels.ops.blocks import dot, leading_strides, load_rows, require_contiguous, store_rows, turn_pairs, wide
+from kimi_kernels.ops.blocks import (
+    dot,
+    leading_strides,
+    load_rows,
+    require_contiguous,
+    store_rows,
+    turn_pairs,
+    wide,
+)
 from kimi_kernels.target import Target
 from kimi_kernels.tiles import TilePolicy, Tiles, ceil_div, matrix_tiles, power_of_two
 

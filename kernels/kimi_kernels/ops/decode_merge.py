@@ -84,9 +84,10 @@ def decode_merge_kernel(
         else:
             for column in range(0, OUT_WIDTH, N):
                 columns = column + tl.arange(0, N)
-                up = load_rows(value_up + wide(head) * UP_HEAD_STRIDE, columns * UP_STRIDE, columns < OUT_WIDTH, WIDTH, BLOCK)
+                inside = columns < OUT_WIDTH
+                up = load_rows(value_up + wide(head) * UP_HEAD_STRIDE, columns * UP_STRIDE, inside, WIDTH, BLOCK)
                 pointers = target + members[:, None] * (ROWS * OUT_WIDTH) + columns[None, :]
-                tl.store(pointers, dot(merged, tl.trans(up), None), mask=live[:, None] & (columns < OUT_WIDTH)[None, :])
+                tl.store(pointers, dot(merged, tl.trans(up), None), mask=live[:, None] & inside[None, :])
 
 
 @TilePolicy

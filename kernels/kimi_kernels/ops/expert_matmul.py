@@ -81,7 +81,8 @@ def gate_up_kernel(
                 gate = tl.trans(gate)
                 up = tl.trans(up)
             columns = column + tl.arange(0, N)[None, :]
-            target = out + wide(start) * OUT_STRIDE + split * (2 * WIDTH) + tl.arange(0, M)[:, None] * OUT_STRIDE + columns
+            base = out + wide(start) * OUT_STRIDE + split * (2 * WIDTH)
+            target = base + tl.arange(0, M)[:, None] * OUT_STRIDE + columns
             inside = live[:, None] & (columns < WIDTH)
             if SPLITS == 1:
                 tl.store(target, gated(gate, up), mask=inside)
@@ -127,12 +128,14 @@ def down_kernel(
                     for at in range(0, WIDTH, K):
                         x_tile = load_tokens(source, offsets, live, at, WIDTH, K)
                         total = multiply(
-                            total, x_tile, matrix, matrix_scales, column, HIDDEN, at, LAYOUT, HIDDEN, WIDTH, N, WHOLE, SWAP
+                            total, x_tile, matrix, matrix_scales, column, HIDDEN, at,
+                            LAYOUT, HIDDEN, WIDTH, N, WHOLE, SWAP,
                         )
                 result = total.to(out.dtype.element_ty)
                 columns = column + tl.arange(0, N)[None, :]
                 inside = live[:, None] if WHOLE else live[:, None] & (columns < HIDDEN)
-                tl.store(out + members_pairs[:, None] * HIDDEN + columns, tl.trans(result) if SWAP else result, mask=inside)
+                target = out + members_pairs[:, None] * HIDDEN + columns
+                tl.store(target, tl.trans(result) if SWAP else result, mask=inside)
 
 
 def _rows_per_tile(target: Target, dtype: torch.dtype, tokens: int, top_k: int, experts: int) -> int:

@@ -44,7 +44,8 @@ def pack_patches_kernel(
         left = index % columns * PATCH
         first_pixel = (wide(index // (rows * columns)) * height + top) * width + left
         source = pixels + tl.load(table + clips + clip) + first_pixel * 3 + y * (width * 3) + x * 3
-        in_frame = (y < tl.minimum(tl.maximum(height - top, 0), PATCH)) & (x < tl.minimum(tl.maximum(width - left, 0), PATCH))
+        lines = tl.minimum(tl.maximum(height - top, 0), PATCH)
+        in_frame = (y < lines) & (x < tl.minimum(tl.maximum(width - left, 0), PATCH))
         target = out + wide(patch) * (3 * PATCH * PATCH) + y * PATCH + x
         for channel in tl.static_range(3):
             mean = mean_r if channel == 0 else mean_g if channel == 1 else mean_b
