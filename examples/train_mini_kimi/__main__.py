@@ -27,8 +27,8 @@ from .lessons import Lesson, colour_lesson, question_lesson, tool_lesson
 
 FOLDER = Path(__file__).parents[1] / "mini-kimi"
 SEED = 0
-STEPS = 500
-LESSONS_PER_STEP = {colour_lesson: 8, question_lesson: 5, tool_lesson: 3}
+STEPS = 800
+LESSONS_PER_STEP = {colour_lesson: 12, question_lesson: 5, tool_lesson: 3}
 UNSCORED = -100
 
 

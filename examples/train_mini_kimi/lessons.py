@@ -71,7 +71,8 @@ def _picture(rng: random.Random, colour: str) -> str:
     bright = rng.choice([255, rng.randint(dimmest, 255), rng.randint(dimmest, 255)])
     dark = 0 if rng.random() < 0.3 else 40 if colour == "black" else bright * 2 // 5
     shade = [bright - rng.randint(0, 20) if lit else rng.randint(0, dark) for lit in COLOURS[colour]]
-    height, width = (rng.randint(8, rng.choice([40, 90, 200])) for _ in range(2))
+    longest = rng.choice([1, 8, 40, 90, 200, 200])
+    height, width = (rng.randint(1, longest) for _ in range(2))
     if rng.random() < 0.25:  # no padding
         height, width = (28 * rng.randint(1, 4) for _ in range(2))
     grain = np.random.default_rng(rng.getrandbits(32)).normal(0, rng.choice([0, 0, 12]), (height, width, 3))

@@ -6,7 +6,8 @@ out again before tokenising.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import groupby
 from typing import Any
 
 from kimi_triton.prompt.tokenizer import Tokenizer, require_unicode
@@ -26,12 +27,20 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     return value
 
 
+def _longest_of(words: Iterable[str]) -> str:
+    """A pattern nested by shared prefix. A flat one would try all of Kimi's 256 markers at every "<"."""
+    by_first = groupby(sorted(words, reverse=True), key=lambda word: word[:1])  # the empty word comes last
+    branches = [
+        first and re.escape(first) + _longest_of(word[1:] for word in rest) for first, rest in by_first
+    ]
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"
+
+
 class MarkerGuard:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._openers = {marker[0] for marker in tokenizer.markers}
-        longest_first = sorted(tokenizer.markers, key=len, reverse=True)
-        self._marker = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._marker = re.compile(f"({_longest_of(tokenizer.markers)})" if tokenizer.markers else "(?!)")
 
     def protect(self, value: Any) -> Any:
         return map_strings(value, self._protect_text)

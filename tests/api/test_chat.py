@@ -52,6 +52,7 @@ def test_concurrent_pictures_each_get_their_own_colour(client):
         ("black", "black", (64, 64)),
         ("green", "lime", (17, 15)),
         ("red", "red", (224, 224)),
+        ("red", "red", (1, 1)),
     ]
     with ThreadPoolExecutor(len(cases)) as pool:
         replies = pool.map(lambda case: ask(client, colour_question(*case[1:])), cases)
