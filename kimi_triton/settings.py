@@ -10,6 +10,7 @@ from kimi_triton.errors import StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGE_MULTIPLE = 16  # the smallest tile of keys that an attention kernel reads from one page
+MOST_SEQS = 65_536  # each has a row of the page table, which is indexed in 32 bits
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _CHOICES = {
@@ -41,7 +42,7 @@ class Settings:
     dtype: str = _setting("auto", str, "auto is the checkpoint's type on an accelerator and float32 on a CPU")
     device: str = _setting("auto", str, "cpu, cuda, cuda:1, npu, ...; auto is the accelerator, if any")
     kernels: str = _setting("auto", str, "auto is triton on an accelerator and torch on a CPU")
-    load_format: str = _setting("auto", str, "dummy draws random weights, and needs only config.json")
+    load_format: str = _setting("auto", str, "dummy draws random weights in place of the checkpoint's")
     hf_overrides: Mapping[str, Any] | None = _setting(None, _json, "a JSON object laid over config.json")
     max_model_len: int | None = _setting(
         None, int, "tokens per request, prompt and reply together (default: what model and cache allow)"
@@ -62,6 +63,8 @@ class Settings:
             unset = value is None and getattr(Settings, name) is None
             if not unset and (type(value) is not int or value < 1):
                 raise StartupError(f"{_flag(name)} must be a positive integer, not {value!r}.")
+        if self.max_num_seqs > MOST_SEQS:
+            raise StartupError(f"--max-num-seqs must be at most {MOST_SEQS}, not {self.max_num_seqs}.")
         if self.block_size % PAGE_MULTIPLE:
             raise StartupError(f"--block-size must be a multiple of {PAGE_MULTIPLE}, not {self.block_size}.")
         share = self.gpu_memory_utilization

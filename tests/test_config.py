@@ -69,6 +69,44 @@ def test_overrides_merge_deeply():
     assert not load_model_config(KIMI_CONFIG, {"text_config": {"quantization_config": None}}).int4_layers
 
 
+def test_an_override_that_the_file_would_outrank_is_refused(tmp_path):
+    write(tmp_path, config=tiny_llama(rope_parameters={"rope_theta": 500.0}))
+    with pytest.raises(StartupError, match=r"rope_theta.*inside rope_parameters"):
+        load_model_config(tmp_path, {"rope_theta": 9000.0})
+    assert load_model_config(tmp_path, {"rope_parameters": {"rope_theta": 9000.0}}).rope.base == 9000
+
+
+def test_an_override_may_bring_a_new_object_or_change_a_label(tmp_path):
+    write(tmp_path, config=tiny_llama(label="old"))
+    yarn = {"type": "yarn", "rope_type": "yarn", "factor": 4.0}
+    assert load_model_config(tmp_path, {"rope_scaling": yarn, "label": "new"}).rope.factor == 4
+
+
+def test_published_kimi_stops_at_the_end_of_its_turn(shared_data):
+    assert set(load_model_config(shared_data / "models/Kimi-K2.5").eos_token_ids) == {163585, 163586}
+
+
+@pytest.mark.parametrize(("config", "expected"), [(tiny_kimi(), {5, 6}), (tiny_llama(), {5})])
+def test_the_tokenizer_names_stop_tokens_too(tmp_path, config, expected):
+    unnamed = set(load_model_config(write(tmp_path, config=config)).eos_token_ids)
+    added = {"5": {"content": "[EOS]"}, "6": {"content": "<|im_end|>"}, "7": {"content": "[PAD]"}}
+    write(tmp_path, tokenizer_config={"eos_token": "[EOS]", "added_tokens_decoder": added})
+    assert set(load_model_config(tmp_path).eos_token_ids) == unnamed | expected
+
+
+@pytest.mark.parametrize(
+    ("files", "named"),
+    [
+        ({"generation_config": {"top_p": 95}}, "top_p to 95"),
+        ({"preprocessor_config": {"media_proc_cfg": {"patch_size": 16}}}, "patch_size to 16"),
+        ({"preprocessor_config": {"media_proc_cfg": {"merge_kernel_size": 1}}}, "merge_kernel_size to 1"),
+    ],
+)
+def test_a_wrong_value_beside_the_config_is_refused(tmp_path, files, named):
+    with pytest.raises(StartupError, match=named):
+        load_model_config(write(tmp_path, config=tiny_kimi(), **files))
+
+
 def test_the_files_beside_the_config_are_read(tmp_path):
     config = load_model_config(
         write(
@@ -91,6 +129,7 @@ def int4_weights(**changes):
     ("folder", "overrides", "named"),
     [
         (QWEN_CONFIG, {"model_type": "gpt2"}, 'model_type to "gpt2"'),
+        (QWEN_CONFIG, {"architectures": ["Qwen3MoeForSequenceClassification"]}, "architectures"),
         (QWEN_CONFIG, {"hidden_act": "gelu"}, "hidden_act"),
         (QWEN_CONFIG, {"hidden_size": None}, "lacks hidden_size"),
         (QWEN_CONFIG, {"hidden_size": "2048"}, "hidden_size"),
@@ -106,6 +145,12 @@ def int4_weights(**changes):
         (QWEN_CONFIG, {"rope_scaling": {"factor": 2}}, "lacks rope_scaling.type"),
         (KIMI_CONFIG, {"num_hidden_layers": 2}, "num_hidden_layers.*text_config"),
         (KIMI_CONFIG, {"rope_scaling": {"factor": 2}}, "rope_scaling.*text_config"),
+        (KIMI_CONFIG, {"num_experts_per_tok": 4}, "num_experts_per_tok.*inside text_config"),
+        (KIMI_CONFIG, {"rope_scaling": None}, "rope_scaling.*inside text_config"),
+        (KIMI_CONFIG, {"quantization_config": None}, "quantization_config.*inside text_config"),
+        (KIMI_CONFIG, {"vt_num_hidden_layers": 1}, "vt_num_hidden_layers.*inside vision_config"),
+        (KIMI_CONFIG, {"text_config": {"num_layers": 2}}, "text_config.num_layers.*does not read"),
+        (QWEN_CONFIG, {"text_config": {"num_hidden_layers": 2}}, "text_config.*does not read"),
         (KIMI_CONFIG, {"text_config": {"rope_interleave": False}}, "text_config.rope_interleave"),
         (KIMI_CONFIG, {"text_config": {"scoring_func": "softmax"}}, "scoring_func"),
         (KIMI_CONFIG, {"text_config": {"topk_method": "greedy"}}, "topk_method"),

@@ -39,6 +39,7 @@ def test_every_flag_reaches_its_field():
         ("kernels", "cuda"),
         ("load_format", "pt"),
         ("hf_overrides", [1]),
+        ("max_num_seqs", 10**12),
         ("max_model_len", 0),
         ("max_num_seqs", None),
         ("max_num_batched_tokens", 1.5),

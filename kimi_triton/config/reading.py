@@ -5,36 +5,41 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from kimi_triton.config.overrides import merged, refuse_strays
 from kimi_triton.config.rope import RopeConfig, read_rope
 from kimi_triton.config.section import Section, read_section
 from kimi_triton.config.shapes import INT4_GROUP, GQAConfig, MLAConfig, ModelConfig, MoEConfig, VisionConfig
 
 MLA_TYPES = ("kimi_k2", "deepseek_v3")
-MODEL_TYPES = ("kimi_k25", *MLA_TYPES, "qwen3_moe", "qwen3", "llama")
-# Kimi-K2.5 reads these from `text_config`, so an override at the top level would do nothing.
-DECODER_KEYS = (
-    "num_hidden_layers",
-    "n_routed_experts",
-    "max_position_embeddings",
-    "rope_scaling",
-    "rope_theta",
-)
+ARCHITECTURES = {  # by model type
+    "kimi_k25": "KimiK25ForConditionalGeneration",
+    "kimi_k2": "DeepseekV3ForCausalLM",
+    "deepseek_v3": "DeepseekV3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "llama": "LlamaForCausalLM",
+}
+KIMI_END_OF_TURN = "<|im_end|>"
 SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 def load_model_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
     """Read config.json with `overrides` merged in key by key, and the optional files beside it."""
-    root = read_section(folder / "config.json")
-    root = replace(root, values=_merged(root.values, overrides or {}))
+    stated = read_section(folder / "config.json")
+    root = replace(stated, values=merged(stated.values, overrides or {}))
+    config = _read_model(root, folder)
+    refuse_strays(stated.values, overrides or {}, root.consulted)
+    return config
+
+
+def _read_model(root: Section, folder: Path) -> ModelConfig:
     generation = read_section(folder / "generation_config.json", required=False)
 
-    model_type = root.choice("model_type", *MODEL_TYPES, required=True)
+    model_type = root.choice("model_type", *ARCHITECTURES, required=True)
+    _check_architecture(root, ARCHITECTURES[model_type])
     has_vision = model_type == "kimi_k25"
     text = root.section("text_config") if has_vision else root
     text_type = text.choice("model_type", *MLA_TYPES) if has_vision else model_type
-    for key in DECODER_KEYS if has_vision else ():
-        if key in root and root.values[key] != text.values.get(key):
-            root.refuse(key, "inside text_config")
     text.choice("hidden_act", "silu")
 
     hidden_size, num_layers = text.integer("hidden_size"), text.integer("num_hidden_layers")
@@ -47,7 +52,8 @@ def load_model_config(folder: Path, overrides: Mapping[str, Any] | None = None) 
         attention, rope = _read_gqa(text, max_positions, head_norms=text_type != "llama")
         moe = _read_qwen_moe(text, num_layers) if text_type == "qwen3_moe" else None
 
-    eos_ids = (each for section in (generation, root, text) for each in section.indices("eos_token_id"))
+    eos_ids = [each for section in (generation, root, text) for each in section.indices("eos_token_id")]
+    eos_ids += _read_named_stops(folder, is_mla=text_type in MLA_TYPES)
     return ModelConfig(
         model_type=model_type,
         vocab_size=vocab_size,
@@ -71,12 +77,22 @@ def load_model_config(folder: Path, overrides: Mapping[str, Any] | None = None) 
     )
 
 
-def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
-    for key, value in overrides.items():
-        nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
-        merged[key] = _merged(merged[key], value) if nested else value
-    return merged
+def _check_architecture(root: Section, supported: str) -> None:
+    """Classifiers, encoders and drafts share a model type with the model that they were made from."""
+    names = root.values["architectures"] if "architectures" in root else []
+    spellings = [str(name).replace("_", "").lower() for name in names] if isinstance(names, list) else [""]
+    if spellings and supported.lower() not in spellings:
+        root.refuse("architectures", f'["{supported}"]')
+
+
+def _read_named_stops(folder: Path, is_mla: bool) -> list[int]:
+    """The tokenizer's end token, and Kimi's end of turn, which Kimi-K2.5's config.json leaves out."""
+    tokenizer = read_section(folder / "tokenizer_config.json", required=False)
+    eos = tokenizer.values.get("eos_token")
+    names = [eos.get("content") if isinstance(eos, Mapping) else eos, KIMI_END_OF_TURN if is_mla else None]
+    added = tokenizer.section("added_tokens_decoder")
+    spellings = {key: added.section(key).values.get("content") for key in added.values if key.isdecimal()}
+    return [int(key) for key, spelling in spellings.items() if spelling and spelling in names]
 
 
 def _read_dtype(root: Section, text: Section) -> str:
@@ -88,6 +104,8 @@ def _read_dtype(root: Section, text: Section) -> str:
 
 
 def _read_sampling(generation: Section) -> dict[str, float]:
+    if generation.number("top_p", 1, zero_ok=True) > 1:
+        generation.refuse("top_p", "at most 1")
     return {
         key: generation.integer(key, least=-1) if key == "top_k" else generation.number(key, zero_ok=True)
         for key in SAMPLING_KEYS
@@ -122,7 +140,7 @@ def _read_mla(text: Section, max_positions: int) -> tuple[MLAConfig, RopeConfig]
 def _read_gqa(text: Section, max_positions: int, head_norms: bool) -> tuple[GQAConfig, RopeConfig]:
     text.choice("rope_interleaved", False)
     text.choice("use_sliding_window", False)
-    kinds = text.values.get("layer_types") or []
+    kinds = text.values["layer_types"] if "layer_types" in text else []
     if not isinstance(kinds, list) or any(kind != "full_attention" for kind in kinds):
         text.refuse("layer_types", '"full_attention" for every layer')
     heads = text.integer("num_attention_heads")
@@ -234,6 +252,10 @@ def _read_vision(vision: Section, folder: Path) -> VisionConfig:
         vision.refuse("merge_kernel_size", "two equal positive integers")
 
     media = read_section(folder / "preprocessor_config.json", required=False).section("media_proc_cfg")
+    patch_size = vision.integer("patch_size", 14)
+    for key, size in (("patch_size", patch_size), ("merge_kernel_size", kernel[0])):
+        if media.integer(key, size) != size:
+            media.refuse(key, f"{size}, as in config.json")
     std = media.numbers("image_std", [0.5] * 3)
     if min(std) <= 0:
         media.refuse("image_std", "positive")
@@ -242,7 +264,7 @@ def _read_vision(vision: Section, folder: Path) -> VisionConfig:
         num_layers=vision.integer("vt_num_hidden_layers"),
         heads=heads,
         mlp_width=vision.integer("vt_intermediate_size"),
-        patch_size=vision.integer("patch_size", 14),
+        patch_size=patch_size,
         merge=kernel[0],
         position_grid=(vision.integer("init_pos_emb_height", 64), vision.integer("init_pos_emb_width", 64)),
         max_frames=vision.integer("init_pos_emb_time", 4),

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,13 +17,15 @@ class Section:
     values: Mapping[str, Any]
     file: str
     path: str = ""  # the keys that lead here, each followed by a dot
+    consulted: set[str] = field(default_factory=set)  # the full path of every key asked for in this file
 
     def __contains__(self, key: str) -> bool:
+        self.consulted.add(self.path + key)
         return self.values.get(key) is not None
 
     def section(self, key: str) -> "Section":
         values = self._read(key, {}, "an object", lambda value: isinstance(value, Mapping))
-        return Section(values, self.file, f"{self.path}{key}.")
+        return Section(values, self.file, f"{self.path}{key}.", self.consulted)
 
     def integer(self, key: str, default: int | None = None, least: int = 1) -> int:
         wanted = f"an integer of at least {least}"

@@ -33,6 +33,8 @@ class Runner:
     @torch.inference_mode()
     def forward(self, step: Step) -> Forward | None:
         """Launch the model. Returns None if the step leaves nothing to sample."""
+        # Triton and events use the thread's current device, and any thread may be the caller.
+        torch.get_device_module(self.model.device).set_device(self.model.device)
         inputs = self._builder.build(step, self._embed_media(step))
         hidden = self.model.forward(inputs.batch, self.caches)
         if not step.sampled:

@@ -54,6 +54,8 @@ def _tidy_message(message: Mapping[str, Any], where: str, images: list[ImagePart
     tidy |= {"role": _ROLES[role], "content": _tidy_content(given.get("content", ""), where, images)}
     if role == "tool":
         _expect(given.get("tool_call_id"), str, f"{where}.tool_call_id")
+    if role != "assistant" and "content" not in message:
+        raise RequestError(f"{where}.content is missing.", f"{where}.content")
     # Clients and templates each know one of the two names.
     reasoning = tidy.pop("reasoning", None) or tidy.get("reasoning_content")
     if reasoning:

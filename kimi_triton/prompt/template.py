@@ -7,7 +7,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
+import jinja2.ext
 import jinja2.meta
+import jinja2.nodes
+import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kimi_triton.errors import RequestError, StartupError
@@ -27,11 +30,21 @@ def _refuse(reason: str) -> NoReturn:
     raise jinja2.TemplateError(reason)
 
 
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the text that a trainer scores. It changes nothing in a prompt."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         """`named_tokens` are the variables `bos_token`, `eos_token` and their like."""
         environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(
@@ -41,7 +54,8 @@ class ChatTemplate:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"The chat template fails at line {error.lineno}: {error.message}") from error
-        self.takes_tools = "tools" in jinja2.meta.find_undeclared_variables(environment.parse(source))
+        variables = jinja2.meta.find_undeclared_variables(environment.parse(source))
+        self.takes_messages, self.takes_tools = "messages" in variables, "tools" in variables
         self._reserved = {"messages", "tools", "add_generation_prompt", *environment.globals}
 
     def render(self, messages: list[Any], tools: list[Any] | None, options: Mapping[str, Any]) -> str:
@@ -58,14 +72,28 @@ def load_template(folder: Path) -> ChatTemplate | None:
     """None for a base model."""
     settings = read_settings(folder / "tokenizer_config.json")
     path = folder / "chat_template.jinja"
-    source = path.read_text(encoding="utf-8") if path.is_file() else settings.get("chat_template")
-    if isinstance(source, list):
-        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
+    try:
+        # An editor's byte-order mark would otherwise open every prompt.
+        source = path.read_text(encoding="utf-8-sig") if path.is_file() else settings.get("chat_template")
+    except (OSError, ValueError) as error:
+        raise StartupError(f"{path} is not readable UTF-8 text: {error}.") from None
     if source is None:
         return None
-    named_tokens = {
-        name: token["content"] if isinstance(token, dict) else token
-        for name, token in settings.items()
-        if name.endswith("_token") and isinstance(token, str | dict)
-    }
-    return ChatTemplate(source, named_tokens)
+    if isinstance(source, list):
+        entries = (entry for entry in source if isinstance(entry, dict))
+        source = next((entry.get("template") for entry in entries if entry.get("name") == "default"), None)
+    if not isinstance(source, str):
+        raise StartupError(
+            f"chat_template in {folder / 'tokenizer_config.json'} must be a string, "
+            'or a list with a template named "default".'
+        )
+    named_tokens = {}
+    for name, token in (read_settings(folder / "special_tokens_map.json") | settings).items():
+        spelling = token.get("content") if isinstance(token, dict) else token
+        if name.endswith("_token") and isinstance(spelling, str):
+            named_tokens[name] = spelling
+    template = ChatTemplate(source, named_tokens)
+    if not template.takes_messages:  # an empty file, or a pointer or an error page saved in its place
+        origin = path if path.is_file() else folder / "tokenizer_config.json"
+        raise StartupError(f"The chat template in {origin} never reads the messages: download it again.")
+    return template

@@ -1,8 +1,10 @@
+import json
+
 import pytest
 from PIL import Image
 
 from kimi_triton.config import load_model_config
-from kimi_triton.errors import RequestError
+from kimi_triton.errors import RequestError, StartupError
 from kimi_triton.prompt import ChatPrompt, Renderer, load_renderer, load_tokenizer
 from kimi_triton.prompt.images import load_image_rule
 from kimi_triton.prompt.template import ChatTemplate, load_template
@@ -62,6 +64,41 @@ def test_tokenizer_json_prompt_equals_transformers(chatml_folder):
     assert text_renderer(chatml_folder).render(ChatPrompt(messages)).token_ids == expected
 
 
+def test_an_older_checkpoint_with_training_tags_equals_transformers(chatml_folder):
+    from transformers import PreTrainedTokenizerFast
+
+    source = "{{ bos_token }}{% generation %}\n{{ messages[0].content }}{% endgeneration %}\n!"
+    (chatml_folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": source}))
+    (chatml_folder / "special_tokens_map.json").write_text(json.dumps({"bos_token": {"content": "<s>"}}))
+    theirs = PreTrainedTokenizerFast.from_pretrained(chatml_folder)
+    prompt = text_renderer(chatml_folder).render(ChatPrompt(user("hi")))
+    assert prompt.token_ids == theirs.apply_chat_template(user("hi"), return_dict=False)
+    assert theirs.decode(prompt.token_ids) == "<s>hi!"
+
+
+def test_a_template_saved_on_windows_renders_alike(tmp_path):
+    source = (MINI_KIMI / "chat_template.jinja").read_text()
+    (tmp_path / "chat_template.jinja").write_text(source, encoding="utf-8-sig", newline="\r\n")
+    chat = conversation("hi")
+    assert Renderer(MINI.tokenizer, load_template(tmp_path)).render(chat) == MINI.render(chat)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("chat_template.jinja", b"\xff\xfe"),
+        ("chat_template.jinja", b""),
+        ("chat_template.jinja", b"Entry not found"),
+        ("tokenizer_config.json", b'{"chat_template": 3}'),
+        ("tokenizer_config.json", b'{"chat_template": ["text", {"name": "rag"}]}'),
+    ],
+)
+def test_an_unusable_template_is_refused_at_start_up(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(StartupError, match=name):
+        load_template(tmp_path)
+
+
 def test_qwen3_template_equals_transformers(shared_data, chatml_folder):
     from transformers import PreTrainedTokenizerFast
 
@@ -106,6 +143,12 @@ def test_equal_conversations_in_other_forms_render_alike():
         {"role": "assistant", "content": None, "reasoning_content": None, "tool_calls": None, "name": None},
     ]
     assert MINI.render(ChatPrompt(other, tools=[])) == MINI.render(ChatPrompt(clean))
+
+
+@pytest.mark.parametrize("role", ["system", "user", "tool"])
+def test_a_message_with_its_text_under_another_key_is_refused(role):
+    with pytest.raises(RequestError, match=r"messages\[0\].content is missing"):
+        MINI.render(ChatPrompt([{"role": role, "text": "Hello", "tool_call_id": "a"}]))
 
 
 def test_each_image_gets_its_own_run_of_placeholders():
