@@ -1,6 +1,5 @@
 """All that differs between a CPU and an accelerator: finding it, its memory, and copies to and from it."""
 
-import importlib
 import importlib.util
 import os
 import re
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kimi_triton.errors import StartupError
+from kimi_triton.torch_import import import_torch_npu
 
 ALIGNMENT = 16  # bytes; Triton compiles another variant of a kernel for a pointer that is less aligned
 _TORCH_DTYPES = {
@@ -23,22 +23,52 @@ _TORCH_DTYPES = {
 
 def select_device(name: str) -> torch.device:
     """Resolve `--device`, and make that device this thread's current one."""
-    if name != "cpu" and importlib.util.find_spec("torch_npu"):
-        importlib.import_module("torch_npu")  # teaches torch the device type "npu"
-    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    usable = ["cpu"]
-    if accelerator is not None and accelerator.type in ("cuda", "npu"):
-        count = torch.accelerator.device_count()
-        usable += [f"{accelerator.type}:{index}" for index in range(count)]
-    if name == "auto":
-        name = usable[1] if len(usable) > 1 else "cpu"
-    found = next((each for each in usable if each in (name, f"{name}:0")), None)
+    if name in ("cpu", "cpu:0"):
+        return torch.device("cpu")
+    kind = _accelerator_kind()
+    count = torch.get_device_module(kind).device_count() if kind else 0
+    accelerators = [f"{kind}:{index}" for index in range(count)]
+    if name == "auto" and kind is None:
+        return torch.device("cpu")
+    found = next((each for each in accelerators if name in (each, kind, "auto")), None)
     if found is None:
-        raise StartupError(f"--device {name} is not available: this machine has {', '.join(usable)}.")
+        has = ", ".join(["cpu", *accelerators])
+        if name == "auto":
+            raise StartupError(f"No {kind} was found{_advice(name, kind, count)}; or pass --device cpu.")
+        raise StartupError(
+            f"--device {name} is not available: this machine has {has}{_advice(name, kind, count)}."
+        )
     device = torch.device(found)
+    make_current(device)
+    return device
+
+
+def make_current(device: torch.device) -> None:
+    """Triton launches on the calling thread's current device, wherever the tensors are."""
     if device.type != "cpu":
         torch.get_device_module(device).set_device(device)
-    return device
+
+
+def _accelerator_kind() -> str | None:
+    """ROCm is "cuda" too. A machine with torch_npu is meant to have an NPU, even if none is visible."""
+    if torch.cuda.is_available():
+        return "cuda"
+    if importlib.util.find_spec("torch_npu") is None:
+        return None
+    import_torch_npu()
+    return "npu"
+
+
+def _advice(name: str, kind: str | None, count: int) -> str:
+    """The likely reason for a missing NPU, as the end of a sentence."""
+    if kind != "npu":
+        return ", and an NPU needs the extra `ascend`" if name.startswith("npu") else ""
+    if (visible := os.environ.get("ASCEND_RT_VISIBLE_DEVICES")) is not None:
+        return (
+            f" under ASCEND_RT_VISIBLE_DEVICES={visible!r}, which must list existing NPUs in ascending order "
+            "and renumbers them from 0"
+        )
+    return "" if count else ", so check that `npu-smi info` lists an NPU for this user"
 
 
 def usable_memory(device: torch.device, utilization: float) -> int:

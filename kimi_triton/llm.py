@@ -8,13 +8,13 @@ from numbers import Integral
 from os import PathLike, fspath
 from typing import Any, Literal, TypeAlias
 
-from kimi_triton.engine.loop import Engine
 from kimi_triton.engine.messages import Delta, Prompt, TokenLogprobs
 from kimi_triton.engine.params import SamplingParams
 from kimi_triton.errors import RequestError
 from kimi_triton.prompt import ChatPrompt, Renderer, load_renderer
 from kimi_triton.reply import TextDecoder
 from kimi_triton.settings import DEFAULT_MODEL, Settings
+from kimi_triton.torch_import import import_torch
 
 PromptLike: TypeAlias = str | Sequence[int] | Prompt
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
@@ -69,6 +69,11 @@ class LLM:
     """
 
     def __init__(self, model: str | PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
+        for name in settings.keys() & {"device", "dtype"}:  # these may be torch's own objects
+            settings[name] = str(settings[name]).removeprefix("torch.")
+        import_torch()
+        from kimi_triton.engine.loop import Engine
+
         self.engine = Engine(Settings(model=fspath(model), **settings))
         self._request_ids = itertools.count()
 
@@ -81,11 +86,14 @@ class LLM:
 
         An invalid prompt raises `RequestError` before anything is computed.
         """
-        batch: Any = prompts
-        if isinstance(batch, str | Prompt) or (len(batch) and isinstance(batch[0], Integral)):
+        batch: Any = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+        is_list = isinstance(batch, Sequence) and not isinstance(batch, str)
+        if not is_list or (batch and isinstance(batch[0], Integral)):
             batch = [batch]
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(batch)
+        if not isinstance(params, Sequence) or not all(isinstance(each, SamplingParams) for each in params):
+            raise RequestError("params must be a SamplingParams, or a list of them.", "params")
         if len(params) != len(batch):
             raise RequestError(f"There are {len(batch)} prompts and {len(params)} sets of params.", "params")
 

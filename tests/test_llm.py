@@ -1,4 +1,6 @@
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,13 +35,38 @@ def test_token_ids_need_only_a_config(bare):
     (one,) = bare.generate([1, 2, 3], GREEDY)
     assert (one.text, one.logprobs, one.finish_reason) == (None, None, "length")
     assert (one.prompt_token_ids, len(one.token_ids)) == ([1, 2, 3], 8)
-    for form in ([[1, 2, 3]], (1, 2, 3), np.array([1, 2, 3]), np.array([[1, 2, 3]]), Prompt([1, 2, 3])):
+    for form in (
+        [[1, 2, 3]],
+        (1, 2, 3),
+        np.array([1, 2, 3]),
+        np.array([[1, 2, 3]]),
+        Prompt([1, 2, 3]),
+        torch.tensor([1, 2, 3]),
+    ):
         assert bare.generate(form, GREEDY) == [one]
     assert bare.generate([]) == []
     with pytest.raises(StartupError, match="no tokenizer"):
         bare.generate("Hello")
     with pytest.raises(RequestError, match="need a tokenizer"):
         bare.generate([1], SamplingParams(stop="."))
+
+
+def test_another_thread_is_given_the_models_device(bare, monkeypatch):
+    device, current = bare.engine.runner.model.device, {}
+    module = torch.get_device_module(device)
+    set_device = module.set_device
+    monkeypatch.setattr(
+        module, "set_device", lambda chosen: set_device(current.setdefault(threading.get_ident(), chosen))
+    )
+    with ThreadPoolExecutor(1) as pool:
+        replies = pool.submit(bare.generate, [1, 2], GREEDY).result()
+        assert current == {pool.submit(threading.get_ident).result(): device}
+    assert replies == bare.generate([1, 2], GREEDY)
+
+
+def test_torch_objects_name_the_device_and_the_dtype(bare):
+    llm = LLM(bare.engine.folder, load_format="dummy", device=torch.device("cpu"), dtype=torch.float16)
+    assert (llm.engine.runner.model.device.type, llm.engine.runner.model.dtype) == ("cpu", torch.float16)
 
 
 def test_results_keep_the_order_of_their_prompts(bare):
@@ -56,6 +83,8 @@ def test_results_keep_the_order_of_their_prompts(bare):
         ([[1], [512]], GREEDY, "token id 512"),
         ([[1], None], GREEDY, "NoneType"),
         ([[1]], [], "1 prompts and 0"),
+        ([[1]], {"max_tokens": 2}, "must be a SamplingParams"),
+        (None, GREEDY, "NoneType"),
     ],
 )
 def test_a_bad_call_leaves_nothing_in_the_engine(bare, prompts, params, message):

@@ -1,12 +1,15 @@
 """What a tile policy may know about a device."""
 
 import functools
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
+
+from kimi_kernels.errors import BackendError
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ TARGETS = {
 }
 # The interpreter pays for each program and each instruction, hardly for their size.
 INTERPRETER = Target("interpreter", "interpreter", cores=2, fast_memory=1 << 30)
+# Atlas A2 (910B1 to 910B4) and A3 (910_93xx) share one core. A bare "Ascend910B" is the generation before.
+_ASCEND_910B_CHIPS = re.compile(r"Ascend910(B\d|_93\d\d)")
 
 _forced: list[Target] = []
 
@@ -61,12 +66,30 @@ def _detect(device: torch.device) -> Target:
         return INTERPRETER
     import triton
 
-    driver = triton.runtime.driver.active
-    properties = driver.utils.get_device_properties(
-        driver.get_current_device() if device.index is None else device.index
-    )
-    arch = driver.get_current_target().arch
+    # Triton's drivers describe the current device, whichever is asked about.
+    with torch.get_device_module(device).device(device):
+        try:
+            driver = triton.runtime.driver.active  # builds a C extension against the vendor's libraries
+            found = driver.get_current_target()
+            properties = driver.utils.get_device_properties(driver.get_current_device())
+        except Exception as error:
+            needs = "a C compiler and the GPU's driver"
+            if device.type == "npu":
+                needs = "g++ and CANN's toolkit, with its set_env.sh sourced"
+            cause = str(error).strip().partition("\n")[0].split(". ")[0].rstrip(".")
+            raise BackendError(
+                f"Triton cannot start on {device} ({cause}): it needs {needs}; or pass --kernels torch."
+            ) from error
+
+    if found.backend == "npu":
+        if not _ASCEND_910B_CHIPS.match(found.arch):
+            raise BackendError(
+                f"The Triton kernels are written for Ascend 910B (Atlas A2 and A3), and {device} is "
+                f"an {found.arch}: pass --kernels torch."
+            )
+        # This driver's max_shared_mem is a placeholder.
+        return replace(TARGETS["ascend910b"], cores=properties["num_aicore"])
     cores, memory = properties["multiprocessor_count"], properties["max_shared_mem"]
-    if torch.version.hip:
-        return Target("amd", arch, cores, memory)
-    return Target("nvidia", f"sm_{arch}", cores, memory)
+    if found.backend == "hip":
+        return Target("amd", found.arch, cores, memory)
+    return Target("nvidia", f"sm_{found.arch}", cores, memory)

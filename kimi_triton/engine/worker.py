@@ -17,6 +17,7 @@ from typing import Any
 
 from kimi_triton.engine.messages import Delta
 from kimi_triton.errors import RequestError, StartupError
+from kimi_triton.torch_import import import_torch
 
 
 class _LogToParent(logging.handlers.QueueHandler):
@@ -46,9 +47,10 @@ def serve(parent: Connection) -> None:
     logger.setLevel(logging.DEBUG)  # the parent's level decides what is shown
     logger.propagate = False
 
-    from kimi_triton.engine.loop import Engine  # takes seconds, so the parent is being watched by now
-
     try:
+        import_torch()  # takes seconds, so the parent is being watched by now
+        from kimi_triton.engine.loop import Engine
+
         engine = Engine(inbox.get())
     except StartupError as error:
         parent.send(error)

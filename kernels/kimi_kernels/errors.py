@@ -1,0 +1,2 @@
+class BackendError(RuntimeError):
+    """The kernels that were asked for cannot run here. The message gives the cause and the cure."""
