@@ -53,6 +53,9 @@ class Settings:
     num_gpu_blocks_override: int | None = _setting(None, int, "cache pages (default: from free memory)")
     gpu_memory_utilization: float = _setting(0.9, float, "the share of an accelerator's memory to use")
     seed: int = _setting(0, int, "seeds dummy weights, and requests that bring no seed of their own")
+    self_check: bool = _setting(
+        False, bool, "run the start-up self-check on a CPU too; accelerators always do"
+    )
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -87,7 +90,12 @@ class Settings:
         group.add_argument("positional_model", nargs="?", metavar="MODEL", help=model_help)
         group.add_argument("--model", help="the same as MODEL")
         for setting in fields(cls):
-            if setting.metadata:
+            if setting.metadata.get("type") is bool:
+                switch, description = argparse.BooleanOptionalAction, setting.metadata["help"]
+                group.add_argument(
+                    _flag(setting.name), action=switch, default=setting.default, help=description
+                )
+            elif setting.metadata:
                 shown_default = "" if setting.default is None else f" (default: {setting.default})"
                 group.add_argument(
                     _flag(setting.name),

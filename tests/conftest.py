@@ -17,6 +17,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--compile-for", metavar="TARGET", help="compile the tests' launches; the twins give results"
+    )
+
+
 @pytest.fixture(scope="session")
 def device():
     return (
@@ -25,9 +31,21 @@ def device():
 
 
 @pytest.fixture(scope="session")
-def triton_ops(device):
+def triton_ops(device, request):
     pytest.importorskip("triton")
-    return load_backend("triton", device)
+    if target := request.config.getoption("--compile-for"):
+        from tests.support.compiling import compiling_backend
+
+        yield from compiling_backend(target)
+    else:
+        yield load_backend("triton", device)
+
+
+@pytest.fixture
+def interpreted_ops(triton_ops):
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("watches Triton's interpreter")
+    return triton_ops
 
 
 @pytest.fixture(scope="session")

@@ -1,15 +1,11 @@
 """The whole Kimi path runs on our kernels, not around them."""
 
-import pytest
-
 from kimi_kernels.tracing import trace_launches
 from kimi_triton import LLM, SamplingParams
 from tests.support.server import MINI_KIMI, colour_question
 
 
-def test_a_picture_passes_through_every_kimi_kernel(triton_ops, device):
-    if device.type != "cpu":
-        pytest.skip("tracing watches the interpreter")
+def test_a_picture_passes_through_every_kimi_kernel(interpreted_ops):
     llm = LLM(MINI_KIMI, kernels="triton", max_num_batched_tokens=16)  # the prompt takes two steps
     with trace_launches() as launches:
         (reply,) = llm.chat(

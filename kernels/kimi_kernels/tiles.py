@@ -1,13 +1,24 @@
 """How a launch is cut into tiles: a pure function of the shape and the device."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 
 from kimi_kernels.target import Target, target_of
+
+LAST_BUCKET = 8192  # tokens; any device is full by then, so larger batches take the same tiles
+
+
+class Problem(NamedTuple):
+    """What a tile policy is asked: an operation, a dtype and a shape bucket."""
+
+    operation: str
+    dtype: torch.dtype
+    shape: tuple[tuple[str, int], ...]
 
 
 @dataclass(frozen=True)
@@ -17,18 +28,80 @@ class Tiles:
     m: int = 1
     n: int = 1
     k: int = 1
-    splits: int = 1  # pieces that a reduction is cut into, across programs
+    splits: int = 1  # pieces that a long axis is cut into, across programs
     swap: bool = False  # compute the transposed product, so that the long side meets Hopper's 64-row wgmma
     warps: int = 0  # 0 where the compiler takes no such options, as on Ascend
     stages: int = 1
+    registers: int = 0  # a cap per thread on NVIDIA, which lets more programs share a core; 0 for none
     programs: int = 0  # most programs in the grid; 0 gives every tile its own
+    problem: Problem | None = field(default=None, compare=False, repr=False)  # set by the policy
 
-    def launch(self, kernel: Any, work: int) -> Callable[..., Any]:
-        """Bind `kernel`, which loops over `work` tiles, to its grid."""
-        grid = (max(1, min(work, self.programs or work)),)
-        if not self.warps:
-            return kernel[grid]
-        return functools.partial(kernel[grid], num_warps=self.warps, num_stages=self.stages)
+    def launch(self, kernel: Any, work: int) -> Callable[..., None]:
+        """Bind `kernel`, which loops over `work` tiles, to its grid. Every launch passes through here."""
+        programs = max(1, min(work, self.programs or work))
+        return lambda *arguments: _runners[-1](Launch(kernel, programs, arguments, self))
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    programs: int
+    arguments: tuple
+    tiles: Tiles
+
+    @property
+    def name(self) -> str:
+        return self.kernel.fn.__name__.removesuffix("_kernel")
+
+    @property
+    def problem(self) -> Problem:
+        if self.tiles.problem is None:
+            raise ValueError(f"{self.name} was launched with tiles that no policy chose.")
+        return self.tiles.problem
+
+    @property
+    def options(self) -> dict[str, int]:
+        tiles = self.tiles
+        options = {"num_warps": tiles.warps, "num_stages": tiles.stages} if tiles.warps else {}
+        return options | {"maxnreg": tiles.registers} if tiles.registers else options
+
+    @property
+    def variant(self) -> tuple:
+        """Equal for launches that run the same compiled code. Constants are the parameters in capitals."""
+        key: list[Any] = [self.name, *self.options.values()]
+        for name, value in zip(self.kernel.arg_names, self.arguments, strict=True):
+            if isinstance(value, torch.Tensor):
+                aligned = not value.is_floating_point() or value.storage_offset() * value.itemsize % 16 == 0
+                key.append((value.dtype, aligned))
+            elif value is None or name.isupper():
+                key.append(value)
+        return tuple(key)
+
+    def run(self) -> None:
+        device = self.arguments[0].device
+        # Triton launches on the thread's current device, wherever the tensors are.
+        with nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device.index):
+            self.kernel[(self.programs,)](*self.arguments, **self.options)
+
+
+_runners: list[Callable[[Launch], None]] = [Launch.run]
+
+
+@contextmanager
+def record_launches(run: bool) -> Iterator[list[Launch]]:
+    """Yield a list that gains every launch. Without `run`, outputs are left as they were allocated."""
+    launches: list[Launch] = []
+    outer = _runners[-1]
+
+    def record(launch: Launch) -> None:
+        launches.append(launch)
+        if run:
+            outer(launch)
+
+    _runners.append(record)
+    try:
+        yield launches
+    finally:
+        _runners.pop()
 
 
 class TilePolicy:
@@ -39,12 +112,34 @@ class TilePolicy:
 
     def __init__(self, heuristic: Callable[..., Tiles]) -> None:
         self.name = heuristic.__name__.removesuffix("_tiles")
-        self.heuristic = functools.cache(heuristic)
+        self.heuristic = heuristic
 
     def __call__(self, like: torch.Tensor, **shape: int) -> Tiles:
-        if "tokens" in shape:
-            shape["tokens"] = power_of_two(shape["tokens"])
-        return self.heuristic(target_of(like.device), like.dtype, **shape)
+        shape["tokens"] = min(power_of_two(shape["tokens"]), LAST_BUCKET)
+        problem = Problem(self.name, like.dtype, tuple(shape.items()))
+        if self.name in _forced:
+            return replace(_forced[self.name], problem=problem)
+        return _choose(self, target_of(like.device), problem)
+
+
+_forced: dict[str, Tiles] = {}
+
+
+@contextmanager
+def use_tiles(**by_operation: Tiles) -> Iterator[None]:
+    """Give the named operations these tiles, whatever their shape."""
+    outer = dict(_forced)
+    _forced.update(by_operation)
+    try:
+        yield
+    finally:
+        _forced.clear()
+        _forced.update(outer)
+
+
+@functools.cache
+def _choose(policy: TilePolicy, target: Target, problem: Problem) -> Tiles:
+    return replace(policy.heuristic(target, problem.dtype, **dict(problem.shape)), problem=problem)
 
 
 def power_of_two(size: int, least: int = 1) -> int:

@@ -21,7 +21,7 @@ class OutOfBoundsError(IndexError):
 
 
 @dataclass
-class Launch:
+class Trace:
     kernel: str
     programs: int
     loaded: Counter[str] = field(default_factory=Counter)  # bytes, by argument name
@@ -36,8 +36,8 @@ def _span(tensor: Tensor) -> tuple[int, int]:
 
 
 @contextmanager
-def trace_launches() -> Iterator[list[Launch]]:
-    """Yield a list that gains a `Launch` for every interpreted kernel launch."""
+def trace_launches() -> Iterator[list[Trace]]:
+    """Yield a list that gains a `Trace` for every interpreted kernel launch."""
     from triton.runtime import interpreter
 
     builder, executor = interpreter.InterpreterBuilder, interpreter.GridExecutor
@@ -47,14 +47,14 @@ def trace_launches() -> Iterator[list[Launch]]:
         builder.create_masked_store,
         builder.create_dot,
     )
-    launches: list[Launch] = []
+    launches: list[Trace] = []
     spans: dict[str, tuple[int, int]] = {}
 
     def traced_run(self: Any, *args: Any, **kwargs: Any) -> Any:
         named = dict(zip(inspect.signature(self.fn).parameters, args, strict=False)) | kwargs
         spans.clear()
         spans.update({name: _span(value) for name, value in named.items() if isinstance(value, Tensor)})
-        launches.append(Launch(self.fn.__name__, self.grid[0]))
+        launches.append(Trace(self.fn.__name__, self.grid[0]))
         return run(self, *args, **kwargs)
 
     def account(counter: Counter[str], pointers: Any, mask: Any) -> None:

@@ -6,12 +6,14 @@ import math
 import torch
 
 from kimi_kernels import BackendError, load_backend
+from kimi_kernels.tiles import LAST_BUCKET
 from kimi_triton.checkpoint import check_fits, load_model, resolve_model
 from kimi_triton.config import ModelConfig
 from kimi_triton.device import select_device, usable_memory
 from kimi_triton.engine.batching import BatchBuilder
 from kimi_triton.engine.limits import Limits
 from kimi_triton.engine.runner import Runner
+from kimi_triton.engine.self_check import check_kernels, check_sampler
 from kimi_triton.errors import StartupError
 from kimi_triton.settings import Settings
 
@@ -19,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 GIB = 1 << 30
 CPU_CACHE_BYTES = 2 * GIB
+INTERPRETED_PATCHES = 16  # the largest picture in a self-check on a CPU, where a real one takes minutes
 MOST_SLOTS = 2**31 - 1  # slots are int32
 # MLA expands this many steps' worth of cached tokens at once, so its workspace follows the token budget.
 PREFIX_CHUNK_STEPS = 4
@@ -52,6 +55,12 @@ def start_runner(settings: Settings, config: ModelConfig) -> tuple[Runner, Limit
     check_fits(config, ops, dtype, free_bytes)
     folder = resolve_model(settings.model, weights=settings.load_format != "dummy")
     model = load_model(folder, config, ops, dtype, device, settings.load_format, settings.seed, free_bytes)
+
+    if device.type != "cpu" or settings.self_check:
+        check_sampler(device)
+        if ops.NAME == "triton":
+            patches = INTERPRETED_PATCHES if device.type == "cpu" else LAST_BUCKET
+            check_kernels(model, page_size, settings.max_num_seqs, settings.max_num_batched_tokens, patches)
 
     page_bytes = config.num_layers * math.prod(model.cache_shape(1, page_size)) * dtype.itemsize
     num_pages = count_pages(settings, config.max_positions, page_bytes, usable_memory(device, share), device)

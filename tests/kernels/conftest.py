@@ -19,9 +19,10 @@ INTERPRETED = [
 ON_DEVICE = [("native", "bfloat16"), ("native", "float32"), ("native", "float16")]
 
 
-@pytest.fixture(params=ON_DEVICE if torch.accelerator.is_available() else INTERPRETED, ids="-".join)
-def variant(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    if "variant" in metafunc.fixturenames:
+        on_device = torch.accelerator.is_available() or metafunc.config.getoption("--compile-for")
+        metafunc.parametrize("variant", ON_DEVICE if on_device else INTERPRETED, ids="-".join)
 
 
 @pytest.fixture

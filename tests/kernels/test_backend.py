@@ -40,12 +40,10 @@ def test_the_interpreter_starts_even_after_triton_was_imported(triton_ops, monke
     assert result.stdout.strip() == "[[1.0, 1.0]]", result.stderr
 
 
-def test_tracing_catches_a_page_outside_the_cache(triton_ops, device):
-    if device.type != "cpu":
-        pytest.skip("tracing watches the interpreter")
+def test_tracing_catches_a_page_outside_the_cache(interpreted_ops):
     plan = plan_decode(ints([[1]]), ints([4]), 16)
     with trace_launches(), pytest.raises(Exception, match="which no argument holds"):
-        triton_ops.gqa_decode(torch.ones(1, 1, 16), torch.ones(1, 1, 16, 32), plan, 1.0)
+        interpreted_ops.gqa_decode(torch.ones(1, 1, 16), torch.ones(1, 1, 16, 32), plan, 1.0)
 
 
 class Site:

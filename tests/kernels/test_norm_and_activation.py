@@ -36,3 +36,15 @@ def test_a_strided_last_axis_is_refused(triton_ops, device):
     x = torch.ones(8, 4, device=device).T
     with pytest.raises(ValueError, match="last axis must be contiguous"):
         triton_ops.rms_norm(x, torch.ones(8, device=device), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("make_weight", "message"),
+    [
+        (lambda ones: ones[::2], "weight must be contiguous"),
+        (lambda ones: ones[:7], r"must have shape \[8\]"),
+    ],
+)
+def test_a_weight_that_would_be_misread_is_refused(triton_ops, device, make_weight, message):
+    with pytest.raises(ValueError, match=message):
+        triton_ops.rms_norm(torch.ones(2, 8, device=device), make_weight(torch.ones(16, device=device)), 1e-5)

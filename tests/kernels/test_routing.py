@@ -50,3 +50,11 @@ def test_group_by_expert(ops, tokens, top_k, experts, tile_rows):
     assert torch.equal(actual.num_tiles, expected.num_tiles)
     assert torch.equal(actual.tiles[:, :num_tiles], expected.tiles[:, :num_tiles])
     assert torch.equal(actual.pairs[:num_pairs], expected.pairs[:num_pairs])
+
+
+def test_a_strided_bias_and_wide_ids_are_refused(triton_ops, device):
+    logits = torch.zeros(2, 8, device=device)
+    with pytest.raises(ValueError, match="bias must be contiguous"):
+        triton_ops.top_k_experts(logits, logits.flatten()[::2], RoutingRule(2, "sigmoid"))
+    with pytest.raises(ValueError, match="ids must be int32"):
+        triton_ops.group_by_expert(logits.long(), 8, 16)

@@ -1,8 +1,16 @@
 import pytest
 
 from kimi_kernels import reference
+from kimi_kernels.target import TARGETS, use_target
+
+# A device's own tiles are small, and so slow in the interpreter.
+VENDORS = [pytest.param(name, marks=pytest.mark.slow) for name in ("sm_90", "ascend910b")]
 
 
-@pytest.fixture(params=["torch", "triton"])
+@pytest.fixture(params=["torch", "triton", *VENDORS])
 def ops(request):
-    return reference if request.param == "torch" else request.getfixturevalue("triton_ops")
+    if request.param in TARGETS:
+        with use_target(TARGETS[request.param]):
+            yield request.getfixturevalue("interpreted_ops")
+    else:
+        yield reference if request.param == "torch" else request.getfixturevalue("triton_ops")

@@ -5,15 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_kernels.ops.blocks import (
-    dot,
-    leading_strides,
-    load_rows,
-    require_contiguous,
-    store_rows,
-    turn_pairs,
-    wide,
-)
+from kimi_kernels.ops.arguments import ANY, leading_strides, require_indices, require_packed, require_shape
+from kimi_kernels.ops.blocks import dot, load_rows, store_rows, turn_pairs, wide
 from kimi_kernels.target import Target
 from kimi_kernels.tiles import TilePolicy, Tiles, ceil_div, matrix_tiles, power_of_two
 
@@ -61,9 +54,11 @@ def absorb_tiles(
 
 
 def mla_absorb_query(query: Tensor, key_up: Tensor, table: Tensor, positions: Tensor) -> Tensor:
-    require_contiguous(table=table, positions=positions)
     tokens, (heads, nope, latent) = len(query), key_up.shape
     rope = query.shape[2] - nope
+    require_shape([tokens, heads, ANY], query=query)
+    require_indices([tokens], positions=positions)
+    require_packed([ANY, 2, rope // 2], table=table)
     out = query.new_empty(tokens, heads, latent + rope)
     tiles = absorb_tiles(query, tokens=tokens, heads=heads, nope=nope, rope=rope, latent=latent)
     tiles.launch(absorb_kernel, ceil_div(tokens, tiles.m) * heads * (ceil_div(latent, tiles.n) + 1))(

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_kernels.ops.blocks import gated, leading_strides, wide
+from kimi_kernels.ops.arguments import leading_strides
+from kimi_kernels.ops.blocks import gated, wide
 from kimi_kernels.target import Target
 from kimi_kernels.tiles import TilePolicy, Tiles, ceil_div, vector_tiles
 

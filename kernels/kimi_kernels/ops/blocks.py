@@ -1,25 +1,11 @@
-"""Device functions that several kernels share, and the launchers' layout check."""
+"""Device functions that several kernels share."""
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 LOG2_E = 1.4426950408889634
 # A running maximum starts here and not at -inf, so that a row with no key never computes inf - inf.
 LOWEST = tl.constexpr(-1e30)
-
-
-def leading_strides(tensor: Tensor) -> tuple[int, ...]:
-    """The strides of all axes but the last, which the kernels read as one run."""
-    if tensor.stride(-1) != 1 and tensor.shape[-1] != 1:
-        raise ValueError(f"The last axis must be contiguous, but the strides are {tensor.stride()}.")
-    return tensor.stride()[:-1]
-
-
-def require_contiguous(**tensors: Tensor | None) -> None:
-    for name, tensor in tensors.items():
-        if tensor is not None and not tensor.is_contiguous():
-            raise ValueError(f"{name} must be contiguous, but its strides are {tensor.stride()}.")
 
 
 @triton.jit
@@ -69,11 +55,12 @@ def store_rows(base: tl.tensor, offsets: tl.tensor, live: tl.tensor, rows: tl.te
 @triton.jit
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
     """total + left @ right in fp32; `total` may be None. A GPU would otherwise round fp32 inputs to tf32."""
+    start = tl.zeros((left.shape[0], right.shape[1]), tl.float32) if total is None else total
     if left.dtype == tl.float32:
-        total = tl.dot(left, right, total, input_precision="ieee")
+        result = tl.dot(left, right, start, input_precision="ieee")
     else:
-        total = tl.dot(left, right, total)
-    return total
+        result = tl.dot(left, right, start)
+    return result
 
 
 @triton.jit

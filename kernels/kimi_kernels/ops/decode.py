@@ -16,21 +16,26 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kimi_kernels.ops.arguments import (
+    ANY,
+    leading_strides,
+    page_size_of,
+    require_indices,
+    require_packed,
+    require_shape,
+)
 from kimi_kernels.ops.blocks import (
     LOG2_E,
     LOWEST,
     dot,
     find_segment,
-    leading_strides,
     load_rows,
-    require_contiguous,
     softmax_end,
     softmax_step,
     store_rows,
     wide,
 )
 from kimi_kernels.ops.decode_merge import Pieces, merge_pieces, run_length
-from kimi_kernels.ops.flash import checked_page_size
 from kimi_kernels.records import DecodePlan
 from kimi_kernels.target import Target
 from kimi_kernels.tiles import TilePolicy, Tiles, ceil_div, matrix_tiles, power_of_two
@@ -39,10 +44,10 @@ from kimi_kernels.tiles import TilePolicy, Tiles, ceil_div, matrix_tiles, power_
 @triton.jit
 def _scores(queries: tl.tensor, keys: tl.tensor, total: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
     if SWAP:
-        total = dot(keys, tl.trans(queries), total)
+        scores = dot(keys, tl.trans(queries), total)
     else:
-        total = dot(queries, tl.trans(keys), total)
-    return total
+        scores = dot(queries, tl.trans(keys), total)
+    return scores
 
 
 @triton.jit(do_not_specialize=["page_table", "lengths", "work_starts", "table_stride", "requests", "runs"])
@@ -72,7 +77,8 @@ def decode_kernel(
         offsets = rows * HEAD_STRIDE
         if QUERIES > 1:
             row_tokens = rows // GROUP
-            offsets = tl.where(live, offsets + row_tokens * (TOKEN_STRIDE - GROUP * HEAD_STRIDE), 0)
+            if KV_HEADS > 1 or TOKEN_STRIDE != GROUP * HEAD_STRIDE:
+                offsets = tl.where(live, offsets + row_tokens * (TOKEN_STRIDE - GROUP * HEAD_STRIDE), 0)
         run_start = run * pages_per_run
         first_request = find_segment(work_starts, requests, run_start - 1, 0)
         last_request = find_segment(work_starts, requests, run_start + pages_per_run - 1, 0)
@@ -114,8 +120,8 @@ def decode_kernel(
             # The merge multiplies by other requests' pieces, so a NaN may travel only in the log-sum-exp.
             finite = tl.sum(tl.abs(total), KEY_AXIS) < float("inf")
             log_mass = tl.where(finite, log_mass, float("nan"))
-            piece = total * tl.expand_dims(factor, KEY_AXIS)
-            piece = tl.where(tl.expand_dims(finite, KEY_AXIS), piece, 0.0).to(q_first.dtype)
+            piece = tl.where(tl.expand_dims(finite, KEY_AXIS), total * tl.expand_dims(factor, KEY_AXIS), 0.0)
+            piece = piece.to(q_first.dtype)
             slot = (wide(run + request) * KV_HEADS + kv_head) * ROWS
             store_rows(pieces + slot * FIRST, rows * FIRST, live, tl.trans(piece) if SWAP else piece, FIRST)
             tl.store(piece_lse + slot + rows, log_mass, mask=live)
@@ -129,7 +135,7 @@ def decode_tiles(
     """m rows by n keys, where n divides the page. A run has at least k pages. `programs` fill the device once."""
     rows = queries * heads // kv_heads
     is_latent = key_width != value_width
-    m, n, warps, stages, resident, swap = 16, 32, 4, 2, 2, False
+    m, n, warps, stages, resident = 16, 32, 4, 2, 2
     if target.vendor == "interpreter":
         m, n = min(64, power_of_two(rows, 16)), 64
     elif target.is_ascend:
@@ -139,26 +145,32 @@ def decode_tiles(
     elif not is_latent:
         n, stages, resident = 64, 3, 4
     elif target.is_hopper and rows <= 16:
-        m, n, stages, resident, swap = power_of_two(rows, 8), 64, 3, 1, page % 64 == 0
+        n = 64  # two programs share a core, and one loads while the other multiplies
     elif target.is_hopper:
-        m, n, warps, resident = min(64, power_of_two(rows)), 64, 8, 1
-    return matrix_tiles(target, m, math.gcd(n, page), 2, warps, stages, swap=swap, programs=resident * target.cores)
+        m, n, warps, resident = 32, 64, 8, 1  # 64 rows of fp32 sums spill
+    return matrix_tiles(target, m, math.gcd(n, page), 2, warps, stages, programs=resident * target.cores)
 
 
 def mla_decode(query: Tensor, cache: Tensor, plan: DecodePlan, scale: float, value_up: Tensor) -> Tensor:
+    require_packed([ANY, 1, ANY, query.shape[2]], cache=cache)
+    require_shape([query.shape[1], ANY, ANY], value_up=value_up)
     return merge_pieces(_attend(query, cache, plan, scale, value_up.shape[2]), value_up)
 
 
 def gqa_decode(query: Tensor, cache: Tensor, plan: DecodePlan, scale: float) -> Tensor:
+    require_packed([ANY, ANY, ANY, 2 * query.shape[2]], cache=cache)
     return merge_pieces(_attend(query, cache, plan, scale, query.shape[2]), None)
 
 
 def _attend(query: Tensor, cache: Tensor, plan: DecodePlan, scale: float, value_width: int) -> Pieces:
-    require_contiguous(cache=cache, lengths=plan.lengths)
     (tokens, heads, key_width), requests = query.shape, len(plan.lengths)
+    require_indices([requests], lengths=plan.lengths)
+    require_shape([requests, ANY], page_table=plan.page_table)
+    if heads % cache.shape[1]:
+        raise ValueError(f"{heads} query heads cannot be shared equally among {cache.shape[1]} kv heads.")
     if requests == 0 or tokens % requests:
         raise ValueError(f"{tokens} query tokens cannot be shared equally among {requests} requests.")
-    queries, kv_heads, page_size = tokens // requests, cache.shape[1], checked_page_size(cache)
+    queries, kv_heads, page_size = tokens // requests, cache.shape[1], page_size_of(cache)
     group, second = heads // kv_heads, cache.shape[3] - value_width
     tiles = decode_tiles(
         query, tokens=requests, queries=queries, heads=heads, kv_heads=kv_heads,

@@ -11,16 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_kernels.ops.blocks import (
-    LOWEST,
-    dot,
-    leading_strides,
-    load_rows,
-    softmax_end,
-    softmax_step,
-    store_rows,
-    wide,
-)
+from kimi_kernels.ops.arguments import leading_strides
+from kimi_kernels.ops.blocks import LOWEST, dot, load_rows, softmax_end, softmax_step, store_rows, wide
 from kimi_kernels.target import Target
 from kimi_kernels.tiles import TilePolicy, Tiles, ceil_div, matrix_tiles, power_of_two
 

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from kimi_kernels.expert_weights import ExpertWeights
 from kimi_kernels.ops.activation import swiglu_of_sum
-from kimi_kernels.ops.blocks import gated, leading_strides, wide
+from kimi_kernels.ops.arguments import leading_strides
+from kimi_kernels.ops.blocks import gated, wide
 from kimi_kernels.ops.weight_tiles import load_tokens, multiply
 from kimi_kernels.records import ExpertGroups
 from kimi_kernels.target import Target
@@ -33,7 +34,7 @@ def _row_tile(
         expert = tl.load(ids + index)
         start = index
         live = members < 1
-        members_pairs = tl.zeros((M,), tl.int32) + index
+        members_pairs = tl.minimum(index + members, index)
     else:
         expert = tl.load(tiles + index)
         start = tl.load(tiles + most_tiles + index)
@@ -91,34 +92,33 @@ def gate_up_kernel(
                 tl.store(target + WIDTH, up, mask=inside)
 
 
-@triton.jit(do_not_specialize=["most_tiles"])
+@triton.jit(do_not_specialize=["most_tiles", "splits"])
 def down_kernel(
     x: tl.tensor, values: tl.tensor, scales: tl.tensor, out: tl.tensor,
     ids: tl.tensor, pairs: tl.tensor, tiles: tl.tensor, num_tiles: tl.tensor, most_tiles: tl.tensor,
-    VALUES_STRIDE: tl.constexpr, SCALES_STRIDE: tl.constexpr, LAYOUT: tl.constexpr,
-    HIDDEN: tl.constexpr, WIDTH: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr, SWAP: tl.constexpr,
+    splits: tl.tensor, VALUES_STRIDE: tl.constexpr, SCALES_STRIDE: tl.constexpr, LAYOUT: tl.constexpr,
+    HIDDEN: tl.constexpr, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SWAP: tl.constexpr,
 ) -> None:
-    """A program takes one of SPLITS spans of output columns.
+    """A program takes one of `splits` spans of output columns.
 
     A rank's WIDTH often fits one K step. The activations are then loaded once, and the loop over output blocks
     is the one that is pipelined.
     """
-    SPAN: tl.constexpr = (HIDDEN + N * SPLITS - 1) // (N * SPLITS) * N
+    span = tl.cdiv(HIDDEN, N * splits) * N
     WHOLE: tl.constexpr = HIDDEN % N == 0
     offsets = tl.arange(0, M) * WIDTH
     row_tiles = most_tiles
     if tiles is not None:
         row_tiles = tl.load(num_tiles)
-    for tile in range(tl.program_id(0), row_tiles * SPLITS, tl.num_programs(0)):
-        expert, start, live, members_pairs = _row_tile(ids, pairs, tiles, most_tiles, tile // SPLITS, M)
+    for tile in range(tl.program_id(0), row_tiles * splits, tl.num_programs(0)):
+        expert, start, live, members_pairs = _row_tile(ids, pairs, tiles, most_tiles, tile // splits, M)
         if expert >= 0:
             matrix = values + wide(expert) * VALUES_STRIDE
             matrix_scales = scales + wide(expert) * SCALES_STRIDE
             source = x + wide(start) * WIDTH
             if WIDTH <= K:
                 whole_x = load_tokens(source, offsets, live, 0, WIDTH, K)
-            for column in range(tile % SPLITS * SPAN, tl.minimum((tile % SPLITS + 1) * SPAN, HIDDEN), N):
+            for column in range(tile % splits * span, tl.minimum((tile % splits + 1) * span, HIDDEN), N):
                 total = tl.zeros((N if SWAP else M, M if SWAP else N), tl.float32)
                 if WIDTH <= K:
                     total = multiply(
@@ -131,6 +131,9 @@ def down_kernel(
                             total, x_tile, matrix, matrix_scales, column, HIDDEN, at,
                             LAYOUT, HIDDEN, WIDTH, N, WHOLE, SWAP,
                         )
+                if out.dtype.element_ty == tl.float32:
+                    # Ascend scatters only what its vector unit has touched, as narrower types are by the cast.
+                    total = tl.where(total == 0, 0.0, total)
                 result = total.to(out.dtype.element_ty)
                 columns = column + tl.arange(0, N)[None, :]
                 inside = live[:, None] if WHOLE else live[:, None] & (columns < HIDDEN)
@@ -142,8 +145,8 @@ def _rows_per_tile(target: Target, dtype: torch.dtype, tokens: int, top_k: int, 
     """Room for half as many again as the mean expert gets, so that few experts are read twice."""
     if dtype == torch.float32 and target.vendor != "interpreter":
         return 16
-    least, most = (8, 128) if target.is_hopper else (16, 64)
-    return min(most, power_of_two(ceil_div(3 * tokens * top_k, 2 * experts), least))
+    most = 128 if target.is_hopper else 64
+    return min(most, power_of_two(ceil_div(3 * tokens * top_k, 2 * experts), 16))
 
 
 def _expert_tiles(target: Target, dtype: torch.dtype, m: int, rows: int, depth: int, int4: int) -> Tiles:
@@ -215,7 +218,7 @@ def down_matmul(x: Tensor, weights: ExpertWeights, ids: Tensor, groups: ExpertGr
     (values, scales), grouping = _weight_arguments(weights), _group_arguments(ids, groups)
     out = x.new_empty(*ids.shape, weights.rows)
     tiles.launch(down_kernel, grouping[-1] * tiles.splits)(
-        x, values, scales, out, *grouping, values.stride(0), scales.stride(0), weights.layout,
-        weights.rows, weights.columns, tiles.m, tiles.n, tiles.k, tiles.splits, tiles.swap,
+        x, values, scales, out, *grouping, tiles.splits, values.stride(0), scales.stride(0), weights.layout,
+        weights.rows, weights.columns, tiles.m, tiles.n, tiles.k, tiles.swap,
     )
     return out

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from kimi_kernels.expert_weights import ExpertWeights, Layout
 from kimi_kernels.ops.activation import swiglu
-from kimi_kernels.ops.blocks import dot, gated, require_contiguous, wide
+from kimi_kernels.ops.arguments import ANY, require_indices, require_packed, require_shape
+from kimi_kernels.ops.blocks import dot, gated, wide
 from kimi_kernels.ops.expert_matmul import (
     MOST_UNSORTED_TOKENS,
     down_matmul,
@@ -16,7 +17,7 @@ from kimi_kernels.ops.expert_matmul import (
     gate_up_matmul,
     gate_up_tiles,
 )
-from kimi_kernels.ops.grouping import group_by_expert
+from kimi_kernels.ops.grouping import MOST_PAIRS, group_by_expert
 from kimi_kernels.ops.weight_tiles import load_tokens
 from kimi_kernels.records import SharedExpert
 from kimi_kernels.target import Target, target_of
@@ -24,8 +25,7 @@ from kimi_kernels.tiles import TilePolicy, Tiles, ceil_div, matrix_tiles, power_
 
 # Up to here launches cost more than arithmetic, so the sum also finishes the shared expert.
 MOST_FUSED_TOKENS = 512
-# Gathers and scatters use 32-bit element offsets and, on Ascend, a division that is exact below 2^24.
-MOST_ELEMENTS, MOST_PAIRS = 2**31 - 1, 2**24
+MOST_ELEMENTS = 2**31 - 1  # gathers and scatters use 32-bit offsets
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -89,7 +89,13 @@ def moe(
     down: ExpertWeights,
     shared: SharedExpert | None = None,
 ) -> Tensor:
-    require_contiguous(ids=ids, weights=weights, shared_down=None if shared is None else shared.down)
+    require_indices([len(x), ANY], ids=ids)
+    require_packed(ids.shape, weights=weights)
+    require_shape([ANY, down.rows], x=x)
+    if shared is not None:
+        require_packed([down.rows, len(shared.gate_up) // 2], shared_down=shared.down)
+    if (gate_up.num_experts, gate_up.rows, gate_up.columns) != (down.num_experts, 2 * down.columns, down.rows):
+        raise ValueError(f"gate_up must hold {down.num_experts} matrices of [{2 * down.columns}, {down.rows}].")
     if gate_up.layout != down.layout or down.layout not in ("dense", int4_layout(x.device)):
         raise ValueError(
             f"Expert weights must both be 'dense' or both {int4_layout(x.device)!r} on this device, "

@@ -11,14 +11,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kimi_kernels.ops.arguments import (
+    ANY,
+    leading_strides,
+    page_size_of,
+    require_indices,
+    require_packed,
+    require_shape,
+)
 from kimi_kernels.ops.blocks import (
     LOG2_E,
     LOWEST,
     dot,
     find_segment,
-    leading_strides,
     load_rows,
-    require_contiguous,
     softmax_end,
     softmax_step,
     store_rows,
@@ -40,13 +46,15 @@ def flash_kernel(
     K_MAIN: tl.constexpr, K_MAIN_BLOCK: tl.constexpr, K_TAIL: tl.constexpr, K_TAIL_BLOCK: tl.constexpr,
     V_MAIN: tl.constexpr, V_MAIN_BLOCK: tl.constexpr, V_TAIL: tl.constexpr, V_TAIL_BLOCK: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, ONCE: tl.constexpr,
 ) -> None:
     """`key_spans` holds the sequences' starts, or with a page table their lengths."""
     V_WIDTH: tl.constexpr = V_MAIN + V_TAIL
     rows = tl.arange(0, M)
     keys = tl.arange(0, N)
-    for tile in range(tl.program_id(0), row_tiles * HEADS, tl.num_programs(0)):
+    # A loop of exactly one tile is folded away, which frees the registers that hold its hoisted addresses.
+    program = tl.program_id(0)
+    for tile in range(program, program + 1 if ONCE else row_tiles * HEADS, 1 if ONCE else tl.num_programs(0)):
         # Last rows first: under a causal mask they are the longest.
         row_tile = row_tiles - 1 - tile // HEADS
         head = tile % HEADS
@@ -125,17 +133,21 @@ def flash_tiles(
     tokens: int, heads: int, kv_heads: int, key_width: int, value_width: int, causal: int, page: int,
 ) -> Tiles:
     """m queries of one head, n keys at a time. With a paged cache, n divides the page."""
+    n, stages, registers = 64, 3, 0
     if target.vendor == "interpreter":
-        m, n, warps, stages = min(128, power_of_two(tokens, 16)), 128, 4, 1
+        m, n, warps = min(128, power_of_two(tokens, 16)), 128, 4
     elif target.is_ascend:
-        m, n, warps, stages = (32, 32, 0, 1) if dtype == torch.float32 else (64, 64, 0, 1)
+        m, n, warps = (32, 32, 0) if dtype == torch.float32 else (64, 64, 0)
     elif dtype == torch.float32:
-        m, n, warps, stages = 16, 16, 4, 1
-    elif target.is_hopper and key_width + value_width <= 320:
-        m, n, warps, stages = 128, 64, 8, 3
-    else:
+        m, n, warps, stages = 16, 16, 8, 1
+    elif not target.is_hopper or key_width + value_width > 320:
         m, n, warps, stages = 64, 32, 4, 2
-    return matrix_tiles(target, m, math.gcd(n, page), warps=warps, stages=stages)
+    elif key_width <= 80:
+        # Narrow heads spend as long on the softmax as on matmuls, so three programs take turns on a core.
+        m, warps, registers = 64, 4, 168
+    else:
+        m, warps = 128, 8
+    return matrix_tiles(target, m, math.gcd(n, page), warps=warps, stages=stages, registers=registers)
 
 
 def flash_attention(
@@ -148,6 +160,9 @@ def flash_attention(
     causal: bool,
     shared_key: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    require_indices(query_starts.shape, key_starts=key_starts)
+    require_shape([*value.shape[:2], query.shape[2] - (0 if shared_key is None else shared_key.shape[1])], key=key)
+    require_shape([len(key), ANY], shared_key=shared_key)
     lse = query.new_empty(query.shape[:2], dtype=torch.float32)
     return _attend(query, key, shared_key, value, lse, query_starts, key_starts, None, 0, scale, causal), lse
 
@@ -155,18 +170,14 @@ def flash_attention(
 def gqa_prefill(
     query: Tensor, cache: Tensor, page_table: Tensor, lengths: Tensor, query_starts: Tensor, scale: float
 ) -> Tensor:
-    require_contiguous(cache=cache)
-    (pages, kv_heads, _, row), page_size = cache.shape, checked_page_size(cache)
+    require_packed([ANY, ANY, ANY, 2 * query.shape[2]], cache=cache)
+    require_indices([len(query_starts) - 1], lengths=lengths)
+    require_shape([len(lengths), ANY], page_table=page_table)
+    (pages, kv_heads, _, row), page_size = cache.shape, page_size_of(cache)
     # As [rows, kv heads, width], where a page's tokens begin at row page * kv heads * page size.
     num_rows = ((pages - 1) * kv_heads + 1) * page_size
     key, value = cache.as_strided((num_rows, kv_heads, row), (row, page_size * row, 1)).chunk(2, dim=2)
     return _attend(query, key, None, value, None, query_starts, lengths, page_table, page_size, scale, True)
-
-
-def checked_page_size(cache: Tensor) -> int:
-    if cache.shape[2] % 16:
-        raise ValueError(f"The page size must be a multiple of 16, not {cache.shape[2]}.")
-    return cache.shape[2]
 
 
 def _main_width(width: int) -> int:
@@ -183,8 +194,10 @@ def _attend(
     query: Tensor, key: Tensor, shared_key: Tensor | None, value: Tensor, lse: Tensor | None,
     query_starts: Tensor, key_spans: Tensor, page_table: Tensor | None, page_size: int, scale: float, causal: bool,
 ) -> Tensor:
-    require_contiguous(query_starts=query_starts, key_starts=key_spans)
+    require_indices([ANY], query_starts=query_starts)
     (tokens, heads, key_width), (_, kv_heads, value_width) = query.shape, value.shape
+    if heads % kv_heads:
+        raise ValueError(f"{heads} query heads cannot be shared equally among {kv_heads} kv heads.")
     if shared_key is None:
         key_main = _main_width(key_width)
         key_tail = key[..., key_main:] if key_main < key_width else key
@@ -204,6 +217,6 @@ def _attend(
         sequences, row_tiles, scale * LOG2_E,
         *leading_strides(query), *leading_strides(key), *tail_strides, *leading_strides(value),
         *_blocks(key_main, key_width), *_blocks(_main_width(value_width), value_width),
-        heads, kv_heads, page_size, causal, tiles.m, tiles.n,
+        heads, kv_heads, page_size, causal, tiles.m, tiles.n, not tiles.programs,
     )
     return out

@@ -9,12 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_kernels.ops.blocks import require_contiguous
+from kimi_kernels.ops.arguments import ANY, require_indices
 from kimi_kernels.records import ExpertGroups, most_expert_tiles
 from kimi_kernels.target import Target
 from kimi_kernels.tiles import TilePolicy, Tiles, ceil_div, power_of_two
 
-MOST_PAIRS_IN_ONE_LAUNCH = 4096
+MOST_PAIRS = 2**24  # what fp32 counts exactly
 
 
 @triton.jit
@@ -25,6 +25,11 @@ def _count(ids: tl.tensor, start: tl.tensor, end: tl.tensor, BINS: tl.constexpr,
         experts = tl.load(ids + at + tl.arange(0, K), mask=tl.arange(0, K) < end - at, other=-1)
         counts += tl.histogram(tl.where(experts < 0, BINS - 1, experts), BINS)
     return counts
+
+
+@triton.jit
+def _look_up(is_mine: tl.tensor, by_expert: tl.tensor) -> tl.tensor:
+    return tl.sum(is_mine * by_expert.to(tl.float32)[None, :], 1).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["num_pairs", "span"])
@@ -55,8 +60,8 @@ def place_kernel(
             for at in range(0, spans, 8):
                 others = at + tl.arange(0, 8)[:, None]
                 block = tl.load(span_counts + others * BINS + bins[None, :], mask=others < spans, other=0)
-                before += tl.sum(tl.where(others < tile, block, 0), 0)
-                counts += tl.sum(block, 0)
+                before += tl.sum(tl.where(others < tile, block.to(tl.float32), 0.0), 0).to(tl.int32)
+                counts += tl.sum(block.to(tl.float32), 0).to(tl.int32)
         counts = tl.where(bins < BINS - 1, counts, 0)
         tile_counts = (counts + (tile_rows - 1)) // tile_rows
         starts = tl.cumsum(counts, 0) - counts
@@ -66,34 +71,39 @@ def place_kernel(
 
         for first in range(tile * span, tl.minimum((tile + 1) * span, num_pairs), M):
             experts = tl.load(ids + first + members, mask=members < num_pairs - first, other=-1)
-            is_mine = (experts[:, None] == bins[None, :]).to(tl.int32)
-            is_ahead = (experts[:, None] == experts[None, :]) & (members[None, :] < members[:, None])
-            place = tl.sum(is_mine * before[None, :], 1) + tl.sum(is_ahead.to(tl.int32), 1)
-            position = tl.sum(is_mine * starts[None, :], 1) + place
+            # Counts are looked up and summed in fp32, which is exact here and is what Ascend's vector unit has.
+            as_float = experts.to(tl.float32)
+            is_mine = tl.where(as_float[:, None] == bins[None, :].to(tl.float32), 1.0, 0.0)
+            is_peer = tl.where(as_float[:, None] == as_float[None, :], 1.0, 0.0)
+            is_ahead = tl.where(members[None, :].to(tl.float32) < members[:, None].to(tl.float32), is_peer, 0.0)
+            place = _look_up(is_mine, before) + tl.sum(is_ahead, 1).to(tl.int32)
+            position = _look_up(is_mine, starts) + place
             tl.store(pairs + position, first + members, mask=experts >= 0)
             # The pair at the head of a tile describes it.
             leads = (experts >= 0) & (place // tile_rows * tile_rows == place)
-            entry = tl.where(leads, tl.sum(is_mine * tile_starts[None, :], 1) + place // tile_rows, 0)
-            rows = tl.minimum(tl.sum(is_mine * counts[None, :], 1) - place, tile_rows)
+            entry = _look_up(is_mine, tile_starts) + place // tile_rows
             tl.store(tiles + entry, experts, mask=leads)
             tl.store(tiles + most_tiles + entry, position, mask=leads)
+            rows = tl.minimum(_look_up(is_mine, counts) - place, tile_rows)
             tl.store(tiles + 2 * most_tiles + entry, rows, mask=leads)
-            before += tl.sum(is_mine, 0)
+            before += tl.sum(is_mine, 0).to(tl.int32)
 
 
 @TilePolicy
 def grouping_tiles(target: Target, dtype: torch.dtype, *, tokens: int, top_k: int, experts: int) -> Tiles:
-    """Counts k pairs at a time and places m at a time, in at most `programs` spans."""
+    """Counts k pairs at a time and places m at a time, in at most `programs` spans. Up to n need one launch."""
     if target.is_ascend:
-        return Tiles(m=8, k=256, programs=2 * target.cores)
+        return Tiles(m=8, n=64, k=256, programs=2 * target.cores)
     if target.vendor == "interpreter":
-        return Tiles(m=128, k=1024, programs=target.cores)
-    return Tiles(m=16, k=256, warps=8, programs=2 * target.cores)
+        return Tiles(m=128, n=4096, k=1024, programs=target.cores)
+    return Tiles(m=16, n=4096, k=256, warps=8, programs=2 * target.cores)
 
 
 def group_by_expert(ids: Tensor, num_experts: int, tile_rows: int) -> ExpertGroups:
-    require_contiguous(ids=ids)
+    require_indices([ANY, ANY], ids=ids)
     num_pairs, bins = ids.numel(), power_of_two(num_experts + 1, 64)
+    if not 0 < num_pairs <= MOST_PAIRS:
+        raise ValueError(f"From 1 to {MOST_PAIRS} (token, choice) pairs can be grouped, not {num_pairs}.")
     most_tiles = most_expert_tiles(num_pairs, num_experts, tile_rows)
     groups = ExpertGroups(ids.new_empty(num_pairs), ids.new_empty(3, most_tiles), ids.new_empty(1))
     tiles = grouping_tiles(ids, tokens=len(ids), top_k=ids.shape[1], experts=num_experts)
@@ -101,7 +111,7 @@ def group_by_expert(ids: Tensor, num_experts: int, tile_rows: int) -> ExpertGrou
     spans = ceil_div(num_pairs, span)
     span_counts = None
     # Decided by the bucket, so that every batch in a bucket makes the same launches.
-    if power_of_two(len(ids)) * ids.shape[1] > MOST_PAIRS_IN_ONE_LAUNCH:
+    if power_of_two(len(ids)) * ids.shape[1] > tiles.n:
         span_counts = ids.new_empty(spans, bins)
         tiles.launch(count_kernel, spans)(ids, span_counts, num_pairs, span, bins, tiles.k)
     tiles.launch(place_kernel, spans)(

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_kernels.ops.blocks import leading_strides, load_rows, load_run, rms_normalize, store_rows, wide
+from kimi_kernels.ops.arguments import leading_strides, require_packed, require_shape
+from kimi_kernels.ops.blocks import load_rows, load_run, rms_normalize, store_rows, wide
 from kimi_kernels.target import Target
 from kimi_kernels.tiles import TilePolicy, Tiles, ceil_div, vector_tiles
 
@@ -54,6 +55,8 @@ def _norm(
     x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, residual: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     tokens, width = x.shape
+    require_shape(x.shape, residual=residual)
+    require_packed([width], weight=weight, bias=bias)
     out = x.new_empty(tokens, width)
     total = x if residual is None else x.new_empty(tokens, width)
     tiles = norm_tiles(x, tokens=tokens, width=width)

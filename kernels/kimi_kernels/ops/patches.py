@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_kernels.ops.blocks import find_segment, require_contiguous, wide
+from kimi_kernels.ops.arguments import ANY, require_packed
+from kimi_kernels.ops.blocks import find_segment, wide
 from kimi_kernels.records import patch_grid
 from kimi_kernels.target import Target
 from kimi_kernels.tiles import TilePolicy, Tiles, ceil_div, power_of_two, vector_tiles
@@ -70,7 +71,7 @@ def pack_patches(
     std: Sequence[float],
     dtype: torch.dtype,
 ) -> Tensor:
-    require_contiguous(pixels=pixels)
+    require_packed([ANY], pixels=pixels)
     num_bytes = [3 * math.prod(size) for size in sizes]
     if pixels.dtype != torch.uint8 or pixels.numel() != sum(num_bytes):
         raise ValueError(f"These clips are {sum(num_bytes)} uint8 values, not {pixels.numel()} of {pixels.dtype}.")
@@ -118,7 +119,7 @@ def pool_patches_tiles(target: Target, dtype: torch.dtype, *, tokens: int, width
 
 
 def pool_patches(x: Tensor, grids: Sequence[tuple[int, int, int]], merge: int) -> Tensor:
-    require_contiguous(x=x)
+    require_packed([ANY, ANY], x=x)
     patches = [math.prod(grid) for grid in grids]
     if len(x) != sum(patches) or any(rows % merge or columns % merge for _, rows, columns in grids):
         raise ValueError(f"{len(x)} patches do not fill grids {list(grids)} with whole {merge}x{merge} blocks.")

@@ -10,11 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kimi_kernels.ops.arguments import ANY, leading_strides, require_indices, require_packed, require_shape
 from kimi_kernels.ops.blocks import (
-    leading_strides,
     load_rows,
     load_run,
-    require_contiguous,
     rms_normalize,
     store_rows,
     store_run,
@@ -57,8 +56,11 @@ def rotate_pairs_tiles(target: Target, dtype: torch.dtype, *, tokens: int, heads
 
 
 def rotate_pairs(x: Tensor, table: Tensor, positions: Tensor | None = None) -> None:
-    require_contiguous(table=table, positions=positions)
     tokens, heads, width = x.shape
+    require_indices([tokens], positions=positions)
+    require_packed([ANY, 2, width // 2], table=table)
+    if positions is None and len(table) < tokens:
+        raise ValueError(f"The table has {len(table)} rows for {tokens} tokens.")
     tiles = rotate_pairs_tiles(x, tokens=tokens, heads=heads, width=width)
     tiles.launch(rotate_pairs_kernel, tokens * ceil_div(heads, tiles.m))(
         x, table, positions, tokens, *leading_strides(x), heads, width, tiles.m, tiles.n
@@ -111,9 +113,14 @@ def mla_rope_cache(
     cache: Tensor,
     slots: Tensor,
 ) -> tuple[Tensor, Tensor | None]:
-    require_contiguous(table=table, positions=positions, cache=cache, slots=slots)
     tokens, latent = len(kv), len(kv_norm)
     rope, rank = kv.shape[1] - latent, 0 if query is None else query.shape[1]
+    require_indices([tokens], positions=positions, slots=slots)
+    require_packed([ANY, 2, rope // 2], table=table)
+    require_packed([ANY, 1, ANY, latent + rope], cache=cache)
+    require_packed([latent], kv_norm=kv_norm)
+    require_packed([rank], query_norm=query_norm)
+    require_shape([tokens, rank], query=query)
     kv_out = kv.new_empty(kv.shape)
     query_out = None if query is None else query.new_empty(query.shape)
     tiles = mla_rope_cache_tiles(kv, tokens=tokens, latent=latent, rope=rope, rank=rank)
@@ -190,9 +197,12 @@ def gqa_rope_cache(
     cache: Tensor,
     slots: Tensor,
 ) -> Tensor:
-    require_contiguous(table=table, positions=positions, cache=cache, slots=slots)
     _, kv_heads, page_size, _ = cache.shape
     tokens, heads, width = len(qkv), qkv.shape[1] - 2 * kv_heads, qkv.shape[2]
+    require_indices([tokens], positions=positions, slots=slots)
+    require_packed([ANY, 2, width // 2], table=table)
+    require_packed([ANY, ANY, ANY, 2 * width], cache=cache)
+    require_packed([width], query_norm=query_norm, key_norm=key_norm)
     out = qkv.new_empty(tokens, heads, width)
     tiles = gqa_rope_cache_tiles(qkv, tokens=tokens, heads=heads, kv_heads=kv_heads, width=width)
     tiles.launch(gqa_rope_cache_kernel, tokens)(

@@ -7,16 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_kernels.ops.blocks import (
-    LOWEST,
-    dot,
-    leading_strides,
-    load_rows,
-    load_run,
-    require_contiguous,
-    store_rows,
-    wide,
-)
+from kimi_kernels.ops.arguments import ANY, leading_strides, require_indices, require_packed
+from kimi_kernels.ops.blocks import LOWEST, dot, load_rows, load_run, store_rows, wide
 from kimi_kernels.records import RoutingRule
 from kimi_kernels.target import Target
 from kimi_kernels.tiles import TilePolicy, Tiles, ceil_div, matrix_tiles, power_of_two, vector_tiles
@@ -162,7 +154,7 @@ def top_k_tiles(
 def route(
     x: Tensor, weight: Tensor, bias: Tensor | None, rule: RoutingRule, num_live: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    require_contiguous(weight=weight)
+    require_packed([ANY, x.shape[1]], weight=weight)
     tokens, (experts, hidden) = len(x), weight.shape
     tiles = router_tiles(x, tokens=tokens, hidden=hidden, experts=experts)
     partials = x.new_empty(tokens, tiles.splits, experts, dtype=torch.float32)
@@ -182,6 +174,8 @@ def _top_k_of_sum(
     partials: Tensor, bias: Tensor | None, rule: RoutingRule, num_live: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     tokens, splits, experts = partials.shape
+    require_packed([experts], bias=bias)
+    require_indices([1], num_live=num_live)
     if experts % rule.groups or rule.top_k > experts // rule.groups * rule.top_groups:
         raise ValueError(f"{experts} experts cannot satisfy {rule}.")
     ids = partials.new_empty(tokens, rule.top_k, dtype=torch.int32)

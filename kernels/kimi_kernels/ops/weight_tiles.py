@@ -1,7 +1,7 @@
 """One step of an expert matmul for each weight layout. `kimi_kernels.expert_weights` describes the layouts.
 
 INT4 weights are unpacked in registers and never written back. A product is [weight rows, tokens] under SWAP:
-Hopper's wgmma takes 64 left rows from registers and as few as 8 right columns, so the unpacked weights stay
+Hopper's wgmma takes 64 left rows from registers and a right side as narrow as 16, so the unpacked weights stay
 where they are and a few tokens waste little.
 """
 

@@ -47,6 +47,8 @@ def _matrix(weights: ExpertWeights, expert: int) -> Tensor:
     values, scales = weights.read(expert)
     if scales is None:
         return values
-    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=values.device)
-    codes = ((values[..., None] >> shifts) & 15).view(weights.rows, -1, INT4_GROUP).to(scales.dtype)
+    octets = values.contiguous().view(torch.uint8)  # torch_npu's shifts do not broadcast
+    codes = (
+        torch.stack((octets & 15, octets // 16), dim=-1).view(weights.rows, -1, INT4_GROUP).to(scales.dtype)
+    )
     return ((codes - 8) * scales[..., None]).flatten(1)

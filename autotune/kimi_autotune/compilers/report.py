@@ -1,0 +1,21 @@
+"""What a compiler found out about one launch."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Report:
+    """A field that does not apply to the vendor or the kernel is None."""
+
+    failure: str | None = None  # why this configuration must not be chosen
+    note: str | None = None
+    # GPUs
+    registers: int | None = None  # per thread
+    spilled_bytes: int | None = None  # per thread
+    shared_bytes: int | None = None
+    matrix_instruction: str | None = None
+    instructions_per_weight: float | None = None  # in an expert matmul's inner loop, over all threads
+    # Ascend
+    buffer_bytes: int | None = None  # of the unified buffer
+    row_loops: int | None = None  # loops that copy one gathered row at a time
+    element_loops: int | None = None  # loops that the scalar unit runs one element at a time

@@ -1,0 +1,60 @@
+"""The model whose launches are checked, tuned or measured, and how it would be served."""
+
+import argparse
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from kimi_kernels import Backend
+from kimi_kernels.target import Target, use_target
+from kimi_kernels.tiles import Launch, record_launches
+from kimi_triton.checkpoint import resolve_model
+from kimi_triton.config import ModelConfig, load_model_config
+from kimi_triton.errors import StartupError
+from kimi_triton.model import Model
+from kimi_triton.model.rehearsal import distinct_layers, rehearse
+from kimi_triton.settings import Settings
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    config: ModelConfig  # one rank's shapes
+    dtype: torch.dtype
+    page_size: int
+    max_requests: int
+    max_tokens: int
+    operations: tuple[str, ...] = ()  # the only ones of interest; empty for all
+
+    @classmethod
+    def from_arguments(cls, arguments: argparse.Namespace) -> Self:
+        shared = ("model", "dtype", "hf_overrides", "block_size", "max_num_seqs", "max_num_batched_tokens")
+        settings = Settings(**{name: getattr(arguments, name) for name in shared})
+        config = load_model_config(resolve_model(settings.model, weights=False), settings.hf_overrides)
+        return cls(
+            name=settings.model,
+            config=config.shard(arguments.tensor_parallel_size),
+            dtype=getattr(torch, config.dtype if settings.dtype_name == "auto" else settings.dtype_name),
+            page_size=settings.block_size,
+            max_requests=settings.max_num_seqs,
+            max_tokens=settings.max_num_batched_tokens,
+            operations=tuple(arguments.op),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.name} at TP {self.config.tensor_parallel_size}"
+
+    def wants(self, launch: Launch) -> bool:
+        return not self.operations or launch.problem.operation in self.operations
+
+    def launches(self, ops: Backend, target: Target) -> list[Launch]:
+        """The wanted launches of a rehearsal of the real forward pass, on meta tensors."""
+        with use_target(target), record_launches(run=False) as launches, torch.inference_mode():
+            model = Model(distinct_layers(self.config), ops, self.dtype, "meta")
+            for _ in rehearse(model, self.page_size, self.max_requests, self.max_tokens):
+                pass
+        known = sorted({launch.problem.operation for launch in launches})
+        if unknown := [name for name in self.operations if name not in known]:
+            raise StartupError(f"This model has no operation {unknown[0]!r}: choose from {', '.join(known)}.")
+        return [launch for launch in launches if self.wants(launch)]

@@ -1,0 +1,107 @@
+"""Intercepts a backend's operations, and compares a call's result with its twin's."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kimi_kernels import reference
+from kimi_kernels.backend import Backend
+
+# The most that a row may differ from its twin's, as a share of its size: some roundings, never a wrong term.
+TOLERANCE = {torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+WRITTEN_ARGUMENT = {"rotate_pairs": "x", "mla_rope_cache": "cache", "gqa_rope_cache": "cache"}
+NEAR_TIE = 1e-4  # router scores this close may rank either way
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    function: Callable[..., Any]
+    arguments: dict[str, Any]  # all of them, by name
+
+    def __call__(self) -> Any:
+        return self.function(**self.arguments)
+
+    def expected(self) -> list[Tensor]:
+        return self._results(getattr(reference, self.name))
+
+    def mismatch(self, expected: list[Tensor]) -> str | None:
+        """Run the call, leaving its arguments as they were, and say how it differs from `expected`, if it does."""
+        results = self._results(self.function)
+        if self.name in ("route", "top_k_experts"):
+            settled = self._settled_rows(expected[0])
+            results, expected = ([_by_expert(*each)[settled]] for each in (results, expected))
+        for index, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
+            # An fp32 log-sum-exp is only as exact as the inputs that it came from.
+            tolerance = max(TOLERANCE[each.dtype] for each in results)
+            if not (error := _worst_row_error(actual, wanted)) <= tolerance:
+                return f"result {index} is off by {error:.3g} of its size, where {tolerance:g} is allowed"
+        return None
+
+    def _results(self, function: Callable[..., Any]) -> list[Tensor]:
+        """What the call returns, and then what it writes."""
+        arguments, written = self.arguments, []
+        if name := WRITTEN_ARGUMENT.get(self.name):
+            original = arguments[name]  # the copy keeps its strides, and so its compiled variant
+            written = [original.new_empty_strided(original.shape, original.stride()).copy_(original)]
+            arguments = arguments | {name: written[0]}
+        returned = function(**arguments)
+        results = returned if isinstance(returned, tuple) else (returned,)
+        return [each for each in results if each is not None] + written
+
+    def _settled_rows(self, ids: Tensor) -> Tensor:
+        """The tokens whose choice of experts survives a nudge to the ranking, in either direction."""
+        matrix, bias = self.arguments.get("weight"), self.arguments["bias"]
+        experts = self.arguments["logits"].shape[1] if matrix is None else len(matrix)
+        nudge = NEAR_TIE * torch.randn(experts, generator=torch.Generator().manual_seed(0), device="cpu")
+        settled = torch.ones(len(ids), dtype=torch.bool, device=ids.device)
+        for signed in (nudge.to(ids.device), -nudge.to(ids.device)):
+            nudged = self.arguments | {"bias": signed if bias is None else bias + signed}
+            settled &= (getattr(reference, self.name)(**nudged)[0].sort().values == ids.sort().values).all(1)
+        return settled
+
+
+def _by_expert(ids: Tensor, weights: Tensor) -> Tensor:
+    """One row per token, which changes by more than any tolerance if an id does, and not with their order."""
+    ordered, order = ids.float().sort()
+    return torch.cat((ordered.cos(), ordered.sin(), weights.gather(1, order)), dim=1)
+
+
+def _worst_row_error(actual: Tensor, expected: Tensor) -> float:
+    """The largest error of a row, over its own size or the typical row's. NaN if a value should be finite."""
+    if actual.shape != expected.shape:
+        return torch.nan
+    if not expected.numel():
+        return 0.0
+    agreed = (actual == expected) | (actual.isnan() & expected.isnan())
+    errors = (actual.float() - expected.float()).masked_fill(agreed, 0.0).norm(dim=-1)
+    sizes = expected.float().nan_to_num(0.0, 0.0, 0.0).norm(dim=-1)
+    return float((errors / sizes.clamp(min=float(sizes.mean()) + 1e-30)).max())
+
+
+@contextmanager
+def intercept(ops: Backend, handler: Callable[[Call], Any]) -> Iterator[None]:
+    """Send every `ops.name(...)` to `handler`, which returns its result."""
+
+    def diverted(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        signature = inspect.signature(getattr(reference, name))
+
+        def divert(*args: Any, **kwargs: Any) -> Any:
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            return handler(Call(name, function, bound.arguments))
+
+        divert.__signature__ = signature  # type: ignore[attr-defined]
+        return divert
+
+    originals = {name: getattr(ops, name) for name in ops.__all__ if name != "int4_layout"}
+    vars(ops).update({name: diverted(name, function) for name, function in originals.items()})
+    try:
+        yield
+    finally:
+        vars(ops).update(originals)

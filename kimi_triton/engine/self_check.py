@@ -1,0 +1,79 @@
+"""Refuses to serve from a device that computes wrong results, which would otherwise look healthy."""
+
+import logging
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from kimi_kernels.calls import Call, intercept
+from kimi_kernels.tiles import LAST_BUCKET, Launch, record_launches
+from kimi_triton.engine.sampler import Draws, choose_tokens
+from kimi_triton.errors import StartupError
+from kimi_triton.model import Model
+from kimi_triton.model.rehearsal import rehearse
+
+logger = logging.getLogger(__name__)
+
+WAY_ROUND = "--kernels torch serves without the Triton kernels"
+
+
+def check_sampler(device: torch.device) -> None:
+    """Its random numbers rest on 64-bit integer arithmetic, which not every accelerator's torch gets right."""
+
+    def draw(where: torch.device) -> list[int]:
+        rows = torch.arange(8, device=where)
+        draws = Draws(torch.ones(8, device=where), (2**62 + torch.arange(8)).to(where), rows.int(), None)
+        return choose_tokens(torch.zeros(8, 1000, device=where), draws).tolist()
+
+    if draw(device) != draw(torch.device("cpu")):
+        raise StartupError(
+            f"The sampler draws other tokens on {device} than on the CPU, from the same seeds."
+        )
+
+
+@torch.inference_mode()
+def check_kernels(
+    model: Model, page_size: int, max_requests: int, max_tokens: int, max_patches: int = LAST_BUCKET
+) -> None:
+    """Compare each kernel variant with its twin, on the model's own weights, in the smallest step that uses it.
+
+    This also compiles every variant that serving can reach.
+    """
+    checked: set[tuple] = set()
+
+    def check_if_new(call: Call) -> Any:
+        with record_launches(run=False) as launches:
+            call()
+        if new := [launch for launch in launches if launch.variant not in checked]:
+            _compare(call, new)
+            checked.update(launch.variant for launch in new)
+        return call()
+
+    with (
+        intercept(model.ops, check_if_new),
+        tqdm(desc="Checking kernels", unit=" steps", leave=False) as progress,
+    ):
+        for step in rehearse(model, page_size, max_requests, max_tokens, max_patches):
+            progress.set_postfix_str(step, refresh=False)
+            progress.update()
+    logger.info("All %d kernel variants agree with their PyTorch twins.", len(checked))
+
+
+def _compare(call: Call, launches: list[Launch]) -> None:
+    names = " or ".join(dict.fromkeys(launch.name for launch in launches))
+    subject = (
+        f"The Triton kernel {names} (in {call.name}, at {dict(launches[0].problem.shape)['tokens']} tokens)"
+    )
+    expected = call.expected()
+    try:
+        mismatch = call.mismatch(expected)
+    except Exception as error:  # each vendor's compiler and driver has its own kinds
+        logger.exception("%s raised an error.", subject)
+        raise StartupError(
+            f"{subject} does not run on this device ({type(error).__name__}); {WAY_ROUND}."
+        ) from error
+    if mismatch:
+        raise StartupError(
+            f"{subject} disagrees with its PyTorch twin on this device: {mismatch}; {WAY_ROUND}."
+        )

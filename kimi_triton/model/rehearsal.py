@@ -1,0 +1,109 @@
+"""Made-up batches that reach every kernel variant that serving can.
+
+The start-up self-check runs them on the device, and the compile check on meta tensors.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kimi_kernels import plan_decode
+from kimi_kernels.tiles import LAST_BUCKET
+from kimi_triton.config import ModelConfig
+from kimi_triton.model.batch import Batch, Prefills, PrefixChunk
+from kimi_triton.model.decoder import Model
+
+
+def distinct_layers(config: ModelConfig) -> ModelConfig:
+    """The shortest model that makes the same launches: a first layer has no residual yet, so it keeps two."""
+    kinds = [(config.is_moe_layer(layer), layer in config.int4_layers) for layer in range(config.num_layers)]
+    num_layers = min(config.num_layers, max(2, *(kinds.index(kind) + 1 for kind in kinds)))
+    vision = config.vision and replace(config.vision, num_layers=1)
+    return replace(config, num_layers=num_layers, vision=vision)
+
+
+def buckets(most: int, least: int = 1) -> list[int]:
+    """One size from each power-of-two bucket up to `most`."""
+    return [min(most, 1 << power) for power in range(least.bit_length() - 1, (most - 1).bit_length() + 1)]
+
+
+def made_up_step(
+    model: Model, page_size: int, decodes: Sequence[int] = (), prefills: Sequence[tuple[int, int]] = ()
+) -> tuple[Batch, list[Tensor]]:
+    """A batch, and a scratch cache of random rows that all layers share.
+
+    `decodes` are context lengths, and `prefills` are (cached, new) token counts.
+    """
+    spans = [(length - 1, length) for length in decodes] + [
+        (cached, cached + new) for cached, new in prefills
+    ]
+    counts = [-(-end // page_size) for _, end in spans]
+    random = np.random.default_rng(0)
+    table = np.zeros((len(spans), max(counts)), np.int32)
+    table[np.arange(max(counts)) < np.array(counts)[:, None]] = random.permutation(sum(counts))
+
+    def ints(values: Sequence[int] | np.ndarray) -> Tensor:
+        return torch.from_numpy(np.array(values, np.int32)).to(model.device)
+
+    def slots(request: int, start: int, end: int) -> np.ndarray:
+        pages, offsets = np.divmod(np.arange(start, end), page_size)
+        return table[request, pages] * page_size + offsets
+
+    first, lengths = len(decodes), [end for _, end in spans]
+    chunks: tuple[PrefixChunk, ...] = ()
+    if model.config.is_mla and any(cached for cached, _ in prefills):
+        cached_slots = [slots(first + index, 0, cached) for index, (cached, _) in enumerate(prefills)]
+        chunks = (
+            PrefixChunk(ints(np.concatenate(cached_slots)), ints([0, *accumulate(map(len, cached_slots))])),
+        )
+    query_starts = ints([0, *accumulate(new for _, new in prefills)])
+    positions = np.concatenate([np.arange(*span) for span in spans]) % model.config.max_positions
+    batch = Batch(
+        token_ids=ints(random.integers(model.config.vocab_rows, size=len(positions))),
+        positions=ints(positions),
+        slots=ints(np.concatenate([slots(request, *span) for request, span in enumerate(spans)])),
+        num_decode_tokens=first,
+        decodes=plan_decode(ints(table[:first]), ints(lengths[:first]), page_size) if decodes else None,
+        prefills=Prefills(query_starts, ints(table[first:]), ints(lengths[first:]), chunks)
+        if prefills
+        else None,
+    )
+    cache = torch.empty(model.cache_shape(sum(counts), page_size), dtype=model.dtype, device=model.device)
+    if not cache.is_meta:
+        cache.normal_(generator=torch.Generator(model.device).manual_seed(0))
+    return batch, [cache] * model.config.num_layers
+
+
+def made_up_clip(model: Model, patches: int, frames: int = 1) -> np.ndarray:
+    """Noise that is cut into `patches` patches a frame, a power of two, with padding on two sides."""
+    vision = model.config.vision
+    assert vision is not None
+    blocks = max(1, patches // vision.merge**2)
+    rows = 1 << (blocks.bit_length() - 1) // 2
+    height, width = (count * vision.merge * vision.patch_size - 3 for count in (rows, blocks // rows))
+    return np.random.default_rng(0).integers(256, size=(frames, height, width, 3), dtype=np.uint8)
+
+
+def rehearse(
+    model: Model, page_size: int, max_requests: int, max_tokens: int, max_patches: int = LAST_BUCKET
+) -> Iterator[str]:
+    """Run a step of every size bucket, smallest first, and yield a few words on each before it runs."""
+    for requests in buckets(min(max_requests, max_tokens)):
+        yield f"decode of {requests}"
+        # The first request is long enough to be split, and the others end at different places in a page.
+        lengths = [3 * page_size + 1, *(1 + 13 * index % page_size for index in range(1, requests))]
+        batch, caches = made_up_step(model, page_size, decodes=lengths)
+        model(batch, caches)
+        model(replace(batch, num_live=torch.full_like(batch.slots[:1], requests)), caches)
+    for tokens in buckets(max_tokens):
+        yield f"prefill of {tokens}"
+        prefills = [(page_size + 5, tokens - tokens // 4), (0, tokens // 4)]
+        model(*made_up_step(model, page_size, prefills=[each for each in prefills if each[1]]))
+    if (vision := model.config.vision) is not None:
+        for patches in buckets(max_patches, least=vision.merge**2):
+            yield f"image of {patches} patches"
+            model.encode_media([made_up_clip(model, patches)])

@@ -1,0 +1,54 @@
+"""No kernel, and no variant of one, escapes the check."""
+
+import ast
+from pathlib import Path
+
+import pytest
+import torch
+
+import kimi_kernels
+from kimi_autotune.workload import Workload
+from kimi_kernels.target import TARGETS
+from kimi_triton.config import load_model_config
+from tests.autotune.support import KIMI, QWEN
+
+
+@pytest.fixture(scope="module")
+def launches(triton_ops):
+    workloads = (
+        Workload("", load_model_config(folder), torch.bfloat16, 64, 8, 1024) for folder in (KIMI, QWEN)
+    )
+    return [launch for workload in workloads for launch in workload.launches(triton_ops, TARGETS["sm_90"])]
+
+
+def kernel_definitions():
+    """Every function in the package that asks which program it is."""
+    for path in Path(kimi_kernels.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.FunctionDef) and "tl.program_id" in ast.unparse(node):
+                yield node
+
+
+def test_the_models_that_ci_checks_launch_every_kernel(launches):
+    assert {f"{launch.name}_kernel" for launch in launches} == {node.name for node in kernel_definitions()}
+
+
+def test_nothing_that_follows_the_batch_is_specialised_on(launches):
+    """Triton would compile anew, while serving, when such an integer became 1 or a multiple of 16."""
+    decorators = {node.name: ast.unparse(node.decorator_list[0]) for node in kernel_definitions()}
+    for launch in launches:
+        annotations = launch.kernel.fn.__annotations__
+        for name, value in zip(launch.kernel.arg_names, launch.arguments, strict=True):
+            assert name.isupper() == (annotations[name].__name__ == "constexpr")
+            if isinstance(value, int) and not name.isupper():
+                assert repr(name) in decorators[f"{launch.name}_kernel"], (launch.name, name)
+
+
+def test_ascend_gets_at_most_one_program_for_each_core(triton_ops):
+    target = TARGETS["ascend910b"]
+    workload = Workload("", load_model_config(KIMI).shard(16), torch.bfloat16, 64, 16, 1024)
+    with_matmul = {"absorb", "decode", "decode_merge", "flash", "router", "gate_up", "down"}
+    for launch in workload.launches(triton_ops, target):
+        assert (
+            launch.programs <= target.cores * (1 if launch.name in with_matmul else 2) and not launch.options
+        )
