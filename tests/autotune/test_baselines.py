@@ -34,6 +34,8 @@ class NoHostReads(TorchFunctionMode):
 def seeded_and_without_peers(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(package, "find_spec", lambda name: name == "torch")
+    with torch.inference_mode():
+        yield
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
@@ -186,3 +188,5 @@ def test_a_peer_is_offered_only_where_installed(monkeypatch):
     assert peers(decode, "vllm") == ["vLLM FlashAttention", "vLLM FlashMLA"]
     assert peers(call_of("moe", *moe_arguments("int4-gpu", 1, torch.float32)), "vllm") == ["vLLM Marlin"]
     assert peers(call_of("moe", *moe_arguments("dense", 1, torch.float32)), "vllm") == ["vLLM Triton MoE"]
+    for rule, names in ((RULES[0], ["vLLM grouped top-k", "vLLM top-k"]), (RULES[2], ["vLLM grouped top-k"])):
+        assert peers(call_of("top_k_experts", torch.ones(1, 64), None, rule), "vllm") == names

@@ -124,7 +124,7 @@ def _decode(
     grouped = query.unflatten(0, (len(lengths), -1)).unflatten(
         2, (kv_heads, -1)
     )  # request step kv group width
-    steps, group, width = grouped.shape[1], *grouped.shape[3:]
+    _, steps, _, group, width = grouped.shape
 
     def batch(run: slice) -> Timed:
         longest = max(lengths[run])

@@ -20,16 +20,21 @@ from kimi_kernels.calls import Call
 from kimi_kernels.expert_weights import INT4_GROUP, ExpertWeights
 from kimi_kernels.records import DecodePlan, RoutingRule
 
-MARLIN_BLOCKS_PER_SM = 4
+Chooser = Callable[[Tensor], Tensor]  # logits to expert ids
+MakeChooser = Callable[[Tensor, Tensor | None, RoutingRule, Tensor | None], Chooser]
 
 
 def preparers(call: Call) -> Preparers:
     if call.name == "moe":
         dense = call.arguments["gate_up"].scales is None
         return {"vLLM Triton MoE": triton_moe} if dense else {"vLLM Marlin": marlin_moe}
+    if call.name in ("route", "top_k_experts"):
+        preparer = route if call.name == "route" else top_k_experts
+        found: Preparers = {"vLLM grouped top-k": partial(preparer, _grouped_chooser)}
+        if call.arguments["rule"].groups == 1:
+            found["vLLM top-k"] = partial(preparer, _plain_chooser)
+        return found
     by_operation: dict[str, Preparers] = {
-        "route": {"vLLM top-k after a GEMM": route},
-        "top_k_experts": {"vLLM top-k": top_k_experts},
         "flash_attention": {"vLLM FlashAttention": flash_attention},
         "gqa_prefill": {"vLLM FlashAttention": gqa_prefill},
         "gqa_decode": {"vLLM FlashAttention": gqa_decode},
@@ -45,7 +50,7 @@ def marlin_moe(
     x: Tensor, ids: Tensor, weights: Tensor, gate_up: ExpertWeights, down: ExpertWeights, shared: None
 ) -> Timed:
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
-    from vllm.model_executor.layers.quantization.utils.marlin_utils import marlin_make_workspace_new
+    from vllm.model_executor.layers.quantization.utils.marlin_utils import get_marlin_workspace
     from vllm.scalar_type import scalar_types
 
     (w1, w1_scale), (w2, w2_scale) = _marlin_weights(gate_up), _marlin_weights(down)
@@ -61,7 +66,7 @@ def marlin_moe(
         topk_weights=weights,
         topk_ids=ids,
         quant_type_id=scalar_types.uint4b8.id,
-        workspace=marlin_make_workspace_new(x.device, MARLIN_BLOCKS_PER_SM),
+        workspace=get_marlin_workspace(x.device),
     )
 
 
@@ -74,14 +79,21 @@ def triton_moe(
 
 
 def route(
-    x: Tensor, weight: Tensor, bias: Tensor | None, rule: RoutingRule, num_live: Tensor | None
+    make: MakeChooser,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    rule: RoutingRule,
+    num_live: Tensor | None,
 ) -> Timed:
-    choose = _chooser(router_logits(x, weight), bias, rule, num_live)
+    choose = make(router_logits(x, weight), bias, rule, num_live)
     return lambda: choose(router_logits(x, weight))
 
 
-def top_k_experts(logits: Tensor, bias: Tensor | None, rule: RoutingRule, num_live: Tensor | None) -> Timed:
-    return partial(_chooser(logits, bias, rule, num_live), logits.contiguous())
+def top_k_experts(
+    make: MakeChooser, logits: Tensor, bias: Tensor | None, rule: RoutingRule, num_live: Tensor | None
+) -> Timed:
+    return partial(make(logits, bias, rule, num_live), logits.contiguous())
 
 
 def flash_attention(
@@ -144,36 +156,42 @@ def _marlin_weights(weights: ExpertWeights) -> tuple[Tensor, Tensor]:
     )
 
 
-def _chooser(
+def _grouped_chooser(
     like: Tensor, bias: Tensor | None, rule: RoutingRule, num_live: Tensor | None
-) -> Callable[[Tensor], Tensor]:
-    """Logits to ids. As in vLLM's models, sigmoid scores take the grouped kernel even with one group."""
-    from vllm._custom_ops import grouped_topk, topk_softmax
+) -> Chooser:
+    from vllm._custom_ops import grouped_topk
 
-    padding = padding_rows(len(like), num_live)
-    weights = like.new_empty(len(like), rule.top_k)
-    ids, scratch = (torch.empty_like(weights, dtype=torch.int32) for _ in range(2))
+    padding, sigmoid = padding_rows(len(like), num_live), rule.scoring == "sigmoid"
     offsets = like.new_zeros(like.shape[1]) if bias is None else bias
+    return lambda logits: grouped_topk(
+        scores=logits if sigmoid else logits.softmax(-1),
+        num_expert_group=rule.groups,
+        topk_group=rule.top_groups,
+        topk=rule.top_k,
+        renormalize=rule.normalize,
+        routed_scaling_factor=rule.scale,
+        bias=offsets,
+        scoring_func=int(sigmoid),
+        is_padding=padding,
+    )[1]
 
-    def grouped(logits: Tensor) -> Tensor:
-        sigmoid = rule.scoring == "sigmoid"
-        return grouped_topk(
-            scores=logits if sigmoid else logits.softmax(-1),
-            num_expert_group=rule.groups,
-            topk_group=rule.top_groups,
-            topk=rule.top_k,
-            renormalize=rule.normalize,
-            routed_scaling_factor=rule.scale,
-            bias=offsets,
-            scoring_func=int(sigmoid),
-            is_padding=padding,
-        )[1]
 
-    def softmax(logits: Tensor) -> Tensor:
-        topk_softmax(weights, ids, scratch, logits, rule.normalize, bias, is_padding=padding)
+def _plain_chooser(like: Tensor, bias: Tensor | None, rule: RoutingRule, num_live: Tensor | None) -> Chooser:
+    from vllm._custom_ops import topk_sigmoid, topk_softmax
+
+    padding, weights = padding_rows(len(like), num_live), like.new_empty(len(like), rule.top_k)
+    ids, scratch = (torch.empty_like(weights, dtype=torch.int32) for _ in range(2))
+
+    def choose(logits: Tensor) -> Tensor:
+        if rule.scoring == "sigmoid":
+            topk_sigmoid(weights, ids, scratch, logits, rule.normalize, bias, rule.scale, is_padding=padding)
+        else:
+            topk_softmax(weights, ids, scratch, logits, rule.normalize, bias, is_padding=padding)
+            if rule.scale != 1:
+                weights.mul_(rule.scale)
         return ids
 
-    return softmax if (rule.scoring, rule.groups, rule.scale) == ("softmax", 1, 1) else grouped
+    return choose
 
 
 def _flash_version() -> int:
