@@ -15,7 +15,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from kimi_triton.engine.limits import Limits
-from kimi_triton.engine.messages import Delta, Prompt
+from kimi_triton.engine.messages import Delta, Prompt, Stats
 from kimi_triton.engine.params import SamplingParams
 from kimi_triton.errors import StartupError
 from kimi_triton.settings import Settings
@@ -33,6 +33,7 @@ class EngineClient:
         self._request_ids = itertools.count()
         self._outbox: SimpleQueue[Any] = SimpleQueue()
         self._failure: str | None = None  # why no request can be served any more
+        self.stats = Stats()  # as of the engine's latest step
 
         self._connection, child_end = Pipe()
         with child_end:
@@ -56,6 +57,11 @@ class EngineClient:
     @property
     def healthy(self) -> bool:
         return self._failure is None
+
+    @property
+    def failure(self) -> str | None:
+        """Why the engine has stopped, once it has."""
+        return self._failure
 
     @property
     def pid(self) -> int:
