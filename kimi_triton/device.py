@@ -3,8 +3,9 @@
 import importlib.util
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -89,6 +90,15 @@ def _available_host_memory() -> int:
     if container_limit.exists() and (limit := container_limit.read_text().strip()).isdigit():
         available = min(available, int(limit))
     return available
+
+
+def capture_graph(device: torch.device, work: Callable[[], object], pool: Any = None) -> Callable[[], None]:
+    """Record what `work` launches on an accelerator, and return a function that replays it."""
+    module = torch.get_device_module(device)
+    graph = module.NPUGraph() if device.type == "npu" else module.CUDAGraph()
+    with module.graph(graph, pool=pool):
+        work()
+    return graph.replay
 
 
 class Uploader:

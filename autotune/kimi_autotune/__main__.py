@@ -1,14 +1,21 @@
 """`python -m kimi_autotune`. Exit status: 0 for a pass, 1 for a failed verdict, 2 if it could not run."""
 
 import argparse
+import importlib.util
 import json
 import logging
+import math
 import sys
+import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kimi_triton.errors import StartupError
 from kimi_triton.settings import Settings
 from kimi_triton.torch_import import import_torch
+
+if TYPE_CHECKING:
+    from kimi_autotune.workload import Workload
 
 # The keys of kimi_kernels.target.TARGETS, which cannot be imported before --help without loading torch.
 TARGET_NAMES = ("sm_80", "sm_90", "sm_100", "gfx942", "ascend910b")
@@ -53,6 +60,23 @@ def build_parser() -> argparse.ArgumentParser:
         "check", parents=[shared], help="compile every launch for a device that need not be here"
     )
     check.add_argument("--target", required=True, choices=TARGET_NAMES)
+
+    tune = commands.add_parser(
+        "tune", parents=[shared], help="time candidate tiles, and write this device's table"
+    )
+    tune.add_argument(
+        "--budget", type=_positive, metavar="SECONDS", help="stop after this long (default: search all)"
+    )
+    tune.add_argument("--retune", action="store_true", help="search anew instead of going on from the table")
+
+    bench = commands.add_parser(
+        "bench", parents=[shared], help="time the kernels, or with no accelerator count their work"
+    )
+    bench.add_argument("--roofline", type=Path, metavar="FILE", help="draw a chart; needs the extra `plot`")
+    for command in (tune, bench):
+        command.add_argument(
+            "--device", default="auto", help="as the server's; a CPU means Triton's interpreter"
+        )
     return parser
 
 
@@ -63,20 +87,48 @@ def _positive(text: str) -> int:
 
 
 def run(arguments: argparse.Namespace) -> bool:
-    if arguments.json is not None and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
-        raise StartupError(f"--json {arguments.json} must name a file in a folder that exists.")
+    started = time.monotonic()
+    for flag in ("json", "roofline"):
+        if (path := getattr(arguments, flag, None)) is not None and (
+            path.is_dir() or not path.parent.is_dir()
+        ):
+            raise StartupError(f"--{flag} {path} must name a file in a folder that exists.")
     import_torch()
     from kimi_autotune.check import check
     from kimi_autotune.parallel import usable_cores
+    from kimi_autotune.tune import Options, tune
     from kimi_autotune.workload import Workload
     from kimi_kernels import BackendError
     from kimi_kernels.target import TARGETS
 
-    workload = Workload.from_arguments(arguments)
+    workload, workers = Workload.from_arguments(arguments), arguments.jobs or usable_cores()
     try:
-        return check(workload, TARGETS[arguments.target], arguments.jobs or usable_cores(), arguments.json)
+        if arguments.command == "check":
+            return check(workload, TARGETS[arguments.target], workers, arguments.json)
+        if arguments.command == "tune":
+            deadline = started + (arguments.budget or math.inf)
+            return tune(
+                workload, Options(arguments.device, workers, deadline, arguments.retune), arguments.json
+            )
+        return _bench(arguments, workload, workers)
     except BackendError as error:
         raise StartupError(str(error)) from None
+
+
+def _bench(arguments: argparse.Namespace, workload: "Workload", workers: int) -> bool:
+    from kimi_autotune.bench_counted import bench_counted
+    from kimi_autotune.bench_timed import bench_timed
+    from kimi_autotune.timing import Timer
+    from kimi_triton.device import select_device
+
+    device = select_device(arguments.device)
+    if arguments.roofline and device.type == "cpu":
+        raise StartupError("--roofline needs times, and without an accelerator there are none.")
+    if arguments.roofline and importlib.util.find_spec("matplotlib") is None:
+        raise StartupError("--roofline needs matplotlib: install the extra `plot`.")
+    if device.type == "cpu":
+        return bench_counted(workload, workers, arguments.json)
+    return bench_timed(workload, device, Timer(device), arguments.json, arguments.roofline)
 
 
 def main() -> int:

@@ -35,7 +35,7 @@ def run_forked(
             while waiting and len(running) < workers:
                 index, item = waiting.pop()
                 receiver, sender = context.Pipe(duplex=False)
-                process = context.Process(target=_work, args=(job, item, sender), daemon=True)
+                process = context.Process(target=_work, args=(job, item, sender))
                 process.start()
                 sender.close()
                 running[receiver] = index, process, time.monotonic() + seconds

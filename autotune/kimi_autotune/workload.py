@@ -2,7 +2,7 @@
 
 import argparse
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 
@@ -15,6 +15,13 @@ from kimi_triton.errors import StartupError
 from kimi_triton.model import Model
 from kimi_triton.model.rehearsal import distinct_layers, rehearse
 from kimi_triton.settings import Settings
+
+
+class Step(NamedTuple):
+    label: str
+    decodes: tuple[int, ...] = ()  # context lengths
+    prefill: tuple[int, int] | None = None  # cached and new tokens
+    patches: int = 0
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,12 @@ class Workload:
 
     def __str__(self) -> str:
         return f"{self.name} at TP {self.config.tensor_parallel_size}"
+
+    def admits(self, step: Step) -> bool:
+        """Whether a server with these limits could run the step. An image's patches count as tokens."""
+        tokens = max(len(step.decodes), step.patches, step.prefill[1] if step.prefill else 0)
+        has_tower = self.config.vision is not None or not step.patches
+        return has_tower and tokens <= self.max_tokens and len(step.decodes) <= self.max_requests
 
     def wants(self, launch: Launch) -> bool:
         return not self.operations or launch.problem.operation in self.operations

@@ -32,13 +32,15 @@ class Call:
 
     def mismatch(self, expected: list[Tensor]) -> str | None:
         """Run the call, leaving its arguments as they were, and say how it differs from `expected`, if it does."""
-        results = self._results(self.function)
+        return self.difference(self._results(self.function), expected)
+
+    def difference(self, results: list[Tensor], expected: list[Tensor]) -> str | None:
         if self.name in ("route", "top_k_experts"):
             settled = self._settled_rows(expected[0])
             results, expected = ([_by_expert(*each)[settled]] for each in (results, expected))
         for index, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
             # An fp32 log-sum-exp is only as exact as the inputs that it came from.
-            tolerance = max(TOLERANCE[each.dtype] for each in results)
+            tolerance = max(TOLERANCE[each.dtype] for each in expected)
             if not (error := _worst_row_error(actual, wanted)) <= tolerance:
                 return f"result {index} is off by {error:.3g} of its size, where {tolerance:g} is allowed"
         return None
@@ -66,10 +68,10 @@ class Call:
         return settled
 
 
-def _by_expert(ids: Tensor, weights: Tensor) -> Tensor:
+def _by_expert(ids: Tensor, *weights: Tensor) -> Tensor:
     """One row per token, which changes by more than any tolerance if an id does, and not with their order."""
     ordered, order = ids.float().sort()
-    return torch.cat((ordered.cos(), ordered.sin(), weights.gather(1, order)), dim=1)
+    return torch.cat((ordered.cos(), ordered.sin(), *(each.gather(1, order) for each in weights)), dim=1)
 
 
 def _worst_row_error(actual: Tensor, expected: Tensor) -> float:

@@ -1,6 +1,5 @@
 """How a launch is cut into tiles: a pure function of the shape and the device."""
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kimi_kernels import tuning
 from kimi_kernels.target import Target, target_of
 
 LAST_BUCKET = 8192  # tokens; any device is full by then, so larger batches take the same tiles
@@ -19,6 +19,10 @@ class Problem(NamedTuple):
     operation: str
     dtype: torch.dtype
     shape: tuple[tuple[str, int], ...]
+
+    @property
+    def key(self) -> tuning.Key:
+        return self.operation, str(self.dtype).removeprefix("torch."), frozenset(self.shape)
 
 
 @dataclass(frozen=True)
@@ -105,7 +109,7 @@ def record_launches(run: bool) -> Iterator[list[Launch]]:
 
 
 class TilePolicy:
-    """Wraps `heuristic(target, dtype, **shape) -> Tiles`.
+    """Wraps `heuristic(target, dtype, **shape) -> Tiles`, which a tuning table's entry overrides.
 
     `tokens` is rounded up to a power of two first, so that a server meets only a few variants of a kernel.
     """
@@ -113,15 +117,22 @@ class TilePolicy:
     def __init__(self, heuristic: Callable[..., Tiles]) -> None:
         self.name = heuristic.__name__.removesuffix("_tiles")
         self.heuristic = heuristic
+        POLICIES[self.name] = self
 
     def __call__(self, like: torch.Tensor, **shape: int) -> Tiles:
         shape["tokens"] = min(power_of_two(shape["tokens"]), LAST_BUCKET)
         problem = Problem(self.name, like.dtype, tuple(shape.items()))
         if self.name in _forced:
             return replace(_forced[self.name], problem=problem)
-        return _choose(self, target_of(like.device), problem)
+        target = target_of(like.device)
+        if (tiles := tuning.chosen.get((target, problem))) is None:
+            entry = tuning.look_up(target, problem.key)
+            tiles = self.heuristic(target, like.dtype, **shape) if entry is None else Tiles(**entry.tiles)
+            tiles = tuning.chosen[target, problem] = replace(tiles, problem=problem)
+        return tiles
 
 
+POLICIES: dict[str, TilePolicy] = {}  # filled as kimi_kernels.ops is imported
 _forced: dict[str, Tiles] = {}
 
 
@@ -135,11 +146,6 @@ def use_tiles(**by_operation: Tiles) -> Iterator[None]:
     finally:
         _forced.clear()
         _forced.update(outer)
-
-
-@functools.cache
-def _choose(policy: TilePolicy, target: Target, problem: Problem) -> Tiles:
-    return replace(policy.heuristic(target, problem.dtype, **dict(problem.shape)), problem=problem)
 
 
 def power_of_two(size: int, least: int = 1) -> int:

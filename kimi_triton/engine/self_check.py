@@ -7,7 +7,9 @@ import torch
 from tqdm import tqdm
 
 from kimi_kernels.calls import Call, intercept
+from kimi_kernels.target import target_of
 from kimi_kernels.tiles import LAST_BUCKET, Launch, record_launches
+from kimi_kernels.tuning import look_up
 from kimi_triton.engine.sampler import Draws, choose_tokens
 from kimi_triton.errors import StartupError
 from kimi_triton.model import Model
@@ -65,6 +67,8 @@ def _compare(call: Call, launches: list[Launch]) -> None:
     subject = (
         f"The Triton kernel {names} (in {call.name}, at {dict(launches[0].problem.shape)['tokens']} tokens)"
     )
+    if any(look_up(target_of(launch.arguments[0].device), launch.problem.key) for launch in launches):
+        subject += ", with tiles from a tuning table,"
     expected = call.expected()
     try:
         mismatch = call.mismatch(expected)

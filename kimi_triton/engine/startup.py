@@ -6,7 +6,9 @@ import math
 import torch
 
 from kimi_kernels import BackendError, load_backend
+from kimi_kernels.target import target_of
 from kimi_kernels.tiles import LAST_BUCKET
+from kimi_kernels.tuning import describe_tables
 from kimi_triton.checkpoint import check_fits, load_model, resolve_model
 from kimi_triton.config import ModelConfig
 from kimi_triton.device import select_device, usable_memory
@@ -49,6 +51,9 @@ def start_runner(settings: Settings, config: ModelConfig) -> tuple[Runner, Limit
         ops.NAME == "triton" and device.type == "cpu"
     )
     logger.info("Running on %s in %s, with %s kernels%s.", device, dtype_name, ops.NAME, interpreted)
+
+    if ops.NAME == "triton":
+        logger.info("%s", describe_tables(target_of(device)))
 
     share = settings.gpu_memory_utilization
     free_bytes = usable_memory(device, share)

@@ -47,7 +47,8 @@ def made_up_step(
     table[np.arange(max(counts)) < np.array(counts)[:, None]] = random.permutation(sum(counts))
 
     def ints(values: Sequence[int] | np.ndarray) -> Tensor:
-        return torch.from_numpy(np.array(values, np.int32)).to(model.device)
+        # A meta model's indices keep their values, for whoever counts what a launch would read.
+        return torch.from_numpy(np.array(values, np.int32)).to("cpu" if model.device.type == "meta" else model.device)
 
     def slots(request: int, start: int, end: int) -> np.ndarray:
         pages, offsets = np.divmod(np.arange(start, end), page_size)

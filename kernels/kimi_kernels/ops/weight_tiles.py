@@ -21,20 +21,26 @@ def _load(pointers: tl.tensor, live: tl.tensor, WHOLE: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def _pair(words: tl.tensor, PLANE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """Nibbles PLANE and PLANE + 4 of each word as signed values, along a new last axis.
+def _halves(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Each word's two halves as floats, along a new last axis. They stay in one register."""
+    return tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)).to(DTYPE, bitcast=True)
 
-    Placed in the low mantissa bits of bf16 128 (fp16 1024), a nibble q reads as 128 + q, so two weights cost a
-    shift, a logic operation and a subtraction. The offset is removed before scaling: folding the two into one
-    fused step would round the constant and bias the whole group.
+
+@triton.jit
+def _pair(words: tl.tensor, PLANE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Nibbles PLANE and PLANE + 4 of each word, less 8 and over 64, with no integer conversion.
+
+    Both routes are exact. Scaling stays a separate step, so a weight is rounded once, as the twin rounds it.
     """
-    if DTYPE == tl.float16:
-        both = ((words >> (4 * PLANE)) & 0x000F000F) | 0x64006400
-        codes = tl.join(both.to(tl.int16), (both >> 16).to(tl.int16)).to(tl.float16, bitcast=True) - 1032.0
+    if DTYPE == tl.bfloat16:
+        # Read as bf16, a byte b is the subnormal b * 2^-133. Either of its nibbles can so be masked where it lies,
+        # and two weights cost an AND and a multiply-add.
+        nibbles = _halves((words >> (PLANE // 2 * 8)) & (0x000F000F << (PLANE % 2 * 4)), tl.bfloat16)
+        codes = nibbles * (2.0**123 if PLANE % 2 else 2.0**127) - 0.125
     else:
-        both = ((words >> (4 * PLANE)) & 0x000F000F) | 0x43004300
-        codes = tl.join(both.to(tl.int16), (both >> 16).to(tl.int16)).to(tl.bfloat16, bitcast=True) - 136.0
-    return codes.to(DTYPE)
+        # In the low bits of fp16 16, a nibble q reads as 16 + q / 64.
+        codes = (_halves(((words >> (4 * PLANE)) & 0x000F000F) | 0x4C004C00, tl.float16) - 16.125).to(DTYPE)
+    return codes
 
 
 @triton.jit
@@ -53,7 +59,8 @@ def _int4_gpu_tile(
     even = tl.join(_pair(words, 0, DTYPE), _pair(words, 2, DTYPE))
     odd = tl.join(_pair(words, 1, DTYPE), _pair(words, 3, DTYPE))
     codes = tl.permute(tl.join(even, odd), (0, 1, 4, 5, 2, 3))  # [rows, groups, j / 2, j % 2, c, e]
-    return tl.reshape(tl.reshape(codes, (rows.shape[0], K // 32, 32)) * scale[:, :, None], (rows.shape[0], K))
+    weights = tl.reshape(codes, (rows.shape[0], K // 32, 32)) * (scale * 64.0)[:, :, None]
+    return tl.reshape(weights, (rows.shape[0], K))
 
 
 @triton.jit

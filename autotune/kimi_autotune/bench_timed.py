@@ -1,0 +1,201 @@
+"""`bench` on an accelerator: each kernel's time, against the device's measured limits and the best baseline."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from tqdm import tqdm
+
+from kimi_autotune.baselines import baselines
+from kimi_autotune.costs import least_cost
+from kimi_autotune.output import print_table, write_json
+from kimi_autotune.parallel import describe
+from kimi_autotune.roofline import Point, draw_roofline
+from kimi_autotune.steps import (
+    Case,
+    build_model,
+    cases_of,
+    decode_step,
+    image_step,
+    launches_of,
+    prefill_step,
+    routed_only,
+)
+from kimi_autotune.workload import Step, Workload
+from kimi_kernels import load_backend
+from kimi_kernels.calls import Call
+from kimi_kernels.target import target_of
+from kimi_kernels.tiles import record_launches
+from kimi_kernels.tuning import describe_tables
+from kimi_triton.model import Model
+from kimi_triton.model.rehearsal import made_up_step
+
+Timer = Callable[[Callable[[], Any]], float]
+
+# The shapes that peers publish figures for, those that decide decode speed first.
+STEPS = (
+    decode_step(1, 8192),
+    decode_step(64, 8192),
+    decode_step(8, 8192),
+    prefill_step(8192),
+    image_step(4096),
+    decode_step(32, 4096),
+    prefill_step(512),
+    prefill_step(2048, cached=8192),
+)
+COPY_BYTES, MATMUL_SIDE = 1 << 30, 8192
+UPLOADS_A_TABLE = ("pack_patches", "pool_patches")  # which a graph cannot hold, so only the launch is timed
+
+
+class Limits(NamedTuple):
+    bytes_per_second: float  # read and written
+    flops_per_second: float
+
+    def floor(self, num_bytes: int, flops: int) -> float:
+        return max(num_bytes / self.bytes_per_second, flops / self.flops_per_second)
+
+
+def measure_limits(device: torch.device, dtype: torch.dtype, timer: Timer) -> Limits:
+    """On random data: zeros draw less power, and so run faster."""
+    source = torch.randn(COPY_BYTES // dtype.itemsize, dtype=dtype, device=device)
+    copy = torch.empty_like(source)
+    left, right = torch.randn(2, MATMUL_SIDE, MATMUL_SIDE, dtype=dtype, device=device)
+    return Limits(
+        2 * COPY_BYTES / timer(lambda: copy.copy_(source)), 2 * MATMUL_SIDE**3 / timer(lambda: left @ right.T)
+    )
+
+
+@torch.inference_mode()
+def bench_timed(
+    workload: Workload, device: torch.device, timer: Timer, json_path: Path | None, chart: Path | None
+) -> bool:
+    """Print a row for each call and then a verdict. Return whether every timed kernel was also right."""
+    ops = load_backend("triton", device)
+    workload.launches(ops, target_of(device))  # refuses an unknown --op
+    name = (
+        "the interpreter" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
+    )
+    limits = measure_limits(device, workload.dtype, timer)
+    rates = f"copies {limits.bytes_per_second / 1e12:.2f} TB/s and multiplies {limits.flops_per_second / 1e12:.0f} TFLOP/s"
+    print(f"{name} {rates}. {describe_tables(target_of(device))}")
+    model = build_model(workload, ops, device)
+    rows: list[dict[str, Any]] = []
+    whole_steps: list[dict[str, Any]] = []
+    document = {
+        "model": workload.name,
+        "tensor_parallel_size": workload.config.tensor_parallel_size,
+        "device": name,
+    }
+    document |= {
+        "torch": str(torch.__version__),
+        **limits._asdict(),
+        "kernels": rows,
+        "decode_steps": whole_steps,
+    }
+    for step in tqdm([each for each in STEPS if workload.admits(each)], "Timing", unit=" steps", leave=False):
+        for case in _cases(model, workload, step):
+            rows.append(_time_case(case, timer, limits))
+        if step.decodes and not workload.operations:
+            whole_steps.append(
+                {"step": step.label, "milliseconds": round(1e3 * _time_step(model, workload, step, timer), 3)}
+            )
+        write_json(json_path, document)  # as it goes, in case the run is cut short
+
+    print_table([_for_people(row) for row in sorted(rows, key=lambda row: row["operation"])])
+    for row in rows:
+        for peer, reason in row["dropped_baselines"].items():
+            print(f"Dropped {peer} for {row['operation']} in {row['step']}: {reason}")
+    for each in whole_steps:
+        print(
+            f"A whole {each['step']} step takes {each['milliseconds']} ms on one rank, without collectives."
+        )
+    if chart is not None:
+        points = [
+            Point(each["operation"], each["step"], each["bytes"], each["flops"], each["microseconds"] / 1e6)
+            for each in rows
+        ]
+        draw_roofline(points, *limits, f"{workload} on {name}", chart)
+    if wrong := sorted({row["operation"] for row in rows if row["mismatch"]}):
+        print(f"FAIL: {', '.join(wrong)} disagreed with the PyTorch twin on {name}.")
+        return False
+    ratios = [row["speedup"] for row in rows if row["speedup"]]
+    print(
+        f"DONE: timed {len(rows)} calls of {workload} on {name}; {sum(each >= 1 for each in ratios)} of {len(ratios)} match or beat their best baseline."
+    )
+    return True
+
+
+def _cases(model: Model, workload: Workload, step: Step) -> Iterator[Case]:
+    for case in cases_of(model, workload, step):
+        if any(map(workload.wants, launches_of(case.call))):
+            if case.call.name == "moe":  # as peers measure it
+                yield Case(f"{case.label}, routed evenly", routed_only(case.call, even=True))
+            else:
+                yield case
+
+
+def _time_case(case: Case, timer: Timer, limits: Limits) -> dict[str, Any]:
+    call, cost = case.call, least_cost(case.call)
+    expected = call.expected()
+    mismatch = call.mismatch(expected)
+    with record_launches(run=True) as launches:
+        call()
+    seconds = timer(launches[0].run if call.name in UPLOADS_A_TABLE else call)
+    peers, dropped = _time_baselines(call, expected, timer)
+    best = min(peers, key=peers.__getitem__, default=None)
+    return {
+        "operation": call.name,
+        "step": case.label,
+        "shape": dict(launches[0].problem.shape),
+        **cost._asdict(),
+        "microseconds": round(seconds * 1e6, 2),
+        "share_of_limit": round(limits.floor(*cost) / seconds, 3),
+        "baselines": {name: round(each * 1e6, 2) for name, each in peers.items()},
+        "best_baseline": best,
+        "speedup": None if best is None else round(peers[best] / seconds, 2),
+        "dropped_baselines": dropped,
+        "mismatch": mismatch,
+    }
+
+
+def _time_baselines(
+    call: Call, expected: list[torch.Tensor], timer: Timer
+) -> tuple[dict[str, float], dict[str, str]]:
+    """Seconds for the baselines that give the twin's result, and what is wrong with the others."""
+    seconds, dropped = {}, {}
+    for baseline in baselines(call):
+        try:
+            work = baseline.prepare()
+            if mismatch := call.difference([work()], expected[:1]):
+                dropped[baseline.name] = mismatch
+            else:
+                seconds[baseline.name] = timer(work)
+        except Exception as error:  # another project's failure must not end this run
+            dropped[baseline.name] = describe(error)
+    return seconds, dropped
+
+
+def _time_step(model: Model, workload: Workload, step: Step, timer: Timer) -> float:
+    """Embedding to logits through every layer. The last one is repeated: its weights are far larger than L2."""
+    batch, caches = made_up_step(model, workload.page_size, step.decodes)
+    layers, depth = model.layers, workload.config.num_layers
+    model.layers = nn.ModuleList([*layers, *[layers[-1]] * (depth - len(layers))])
+    try:
+        return timer(lambda: model.logits(model(batch, caches[:1] * depth)))
+    finally:
+        model.layers = layers
+
+
+def _for_people(row: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "op": row["operation"],
+        "step": row["step"],
+        "µs": row["microseconds"],
+        "of limit": f"{row['share_of_limit']:.0%}",
+        "best baseline": row["best_baseline"],
+        "its µs": row["baselines"].get(row["best_baseline"]),
+        "speedup": row["speedup"],
+        "wrong": row["mismatch"],
+    }

@@ -1,0 +1,160 @@
+"""Counts what a call asks for, by running it in the interpreter under a real device's tiles."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kimi_autotune.costs import chosen_expert_bytes, least_cost, live_cache_bytes
+from kimi_autotune.steps import (
+    Case,
+    cases_of,
+    decode_step,
+    image_step,
+    launches_of,
+    prefill_step,
+    routed_only,
+)
+from kimi_autotune.workload import Step, Workload
+from kimi_kernels import ExpertWeights, SharedExpert
+from kimi_kernels.calls import Call
+from kimi_kernels.tiles import Tiles, record_launches, use_tiles
+from kimi_kernels.tracing import trace_launches
+from kimi_triton.model import Model
+from kimi_triton.model.rehearsal import made_up_step
+
+LONE_REQUEST = decode_step(1, 8192)
+SKEWED = Step("decode 1 x 32768 among 63 x 250", decodes=(32768, *[250] * 63))
+LONG_PREFILL, LARGE_IMAGE = prefill_step(4096), image_step(4096)
+EXPERT_BATCHES = (1, 4, 8, 64, 256)
+CUT_HIDDEN = (
+    256  # the interpreter takes a second for a few million weights, and a rank's experts have billions
+)
+
+
+@dataclass(frozen=True)
+class Counted:
+    """A case, perhaps cut down along an axis that its tiles do not change with, and the full-size tiles."""
+
+    case: Case
+    tiles: dict[str, Tiles]
+    cut: str | None = None
+
+
+def counted_cases(model: Model, workload: Workload) -> Iterator[Counted]:
+    """Every kernel at a small size; attention and experts also at the sizes that the targets name."""
+
+    def pick(step: Step, names: tuple[str, ...] = (), without: tuple[str, ...] = ("moe",)) -> Iterator[Case]:
+        for case in cases_of(model, workload, step) if workload.admits(step) else ():
+            named = case.call.name in names if names else case.call.name not in without
+            if named and any(map(workload.wants, launches_of(case.call))):
+                yield case
+
+    def tiles_of(case: Case) -> dict[str, Tiles]:
+        return {launch.problem.operation: launch.tiles for launch in launches_of(case.call)}
+
+    for step in (LONG_PREFILL, LARGE_IMAGE):
+        for case in pick(step, ("flash_attention", "gqa_prefill")):
+            yield Counted(replace(case, call=_one_head(case.call)), tiles_of(case), "one head")
+    for tokens in EXPERT_BATCHES:
+        for case in pick(decode_step(tokens, 1), ("moe",)):
+            whole = Case(f"decode {tokens}, routed at random", routed_only(case.call, even=False))
+            if tokens == 1 or workload.config.hidden_size <= CUT_HIDDEN:
+                yield Counted(whole, tiles_of(whole))
+            else:
+                yield Counted(
+                    replace(whole, call=_narrow(whole.call)), tiles_of(whole), f"hidden size {CUT_HIDDEN}"
+                )
+    decodes = ("mla_decode", "gqa_decode")
+    small = [*pick(LONE_REQUEST), *pick(SKEWED, decodes), *pick(decode_step(16, 1000), decodes)]
+    for case in [*small, *pick(prefill_step(64, cached=64)), *pick(image_step(64))]:
+        yield Counted(case, tiles_of(case))
+
+
+def _one_head(call: Call) -> Call:
+    heads = {
+        name: call.arguments[name][:, :1] for name in ("query", "key", "value") if name in call.arguments
+    }
+    if "cache" in call.arguments:
+        heads["cache"] = call.arguments["cache"][:, :1].contiguous()
+    return replace(call, arguments=call.arguments | heads)
+
+
+def _narrow(call: Call) -> Call:
+    x, down = call.arguments["x"], call.arguments["down"]
+
+    def stack(rows: int, columns: int) -> ExpertWeights:
+        return ExpertWeights.empty(down.layout, down.num_experts, rows, columns, x.dtype, "meta")
+
+    cut = {"gate_up": stack(2 * down.columns, CUT_HIDDEN), "down": stack(CUT_HIDDEN, down.columns)}
+    return replace(call, arguments=call.arguments | cut | {"x": x[:, :CUT_HIDDEN]})
+
+
+def _on_cpu(value: Any) -> Any:
+    """Meta tensors become memory that is never written, and so takes no room. No address depends on a float."""
+    if isinstance(value, ExpertWeights):
+        return replace(value, values=_on_cpu(value.values), scales=_on_cpu(value.scales))
+    if isinstance(value, SharedExpert):
+        return SharedExpert(*map(_on_cpu, value))
+    if isinstance(value, Tensor) and value.is_meta:
+        fresh = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype)
+        if value.dtype == torch.int32 and value.dim() == 1:
+            raise ValueError("An index tensor lost its values on the meta device.")
+        return fresh
+    return value
+
+
+def count(counted: Counted) -> dict[str, Any]:
+    call = counted.case.call
+    arguments = dict(call.arguments)
+    if call.name == "flash_attention" and arguments["query_starts"].is_meta:  # the tower's one image
+        arguments["query_starts"] = arguments["key_starts"] = torch.tensor(
+            [0, len(arguments["query"])], dtype=torch.int32
+        )
+    call = replace(call, arguments={name: _on_cpu(value) for name, value in arguments.items()})
+    with use_tiles(**counted.tiles):
+        least = least_cost(call)
+        with trace_launches() as traces:
+            call()
+    loaded = sum((trace.loaded for trace in traces), Counter[str]())
+    row = {
+        "operation": call.name,
+        "step": counted.case.label,
+        "cut_to": counted.cut,
+        "tokens": len(next(iter(call.arguments.values()))),
+        "bytes": loaded.total() + sum(trace.stored.total() for trace in traces),
+        "least_bytes": least.bytes,
+        "flops": sum(trace.flops.total() for trace in traces),
+        "least_flops": least.flops,
+    }
+    if call.name == "moe":
+        chosen = chosen_expert_bytes(arguments["ids"], arguments["gate_up"], arguments["down"])
+        row["weight_ratio"] = (loaded["values"] + loaded["scales"]) / chosen
+    if call.name in ("mla_decode", "gqa_decode"):
+        row["cache_ratio"] = loaded["cache"] / live_cache_bytes(arguments["cache"], arguments["plan"].lengths)
+        work = list(traces[0].flops.values())
+        row |= {"busy_programs": len(work), "busiest_over_mean": max(work) * len(work) / sum(work)}
+    return row
+
+
+class _VendorLaunches(TorchDispatchMode):
+    """Counts the PyTorch operations that would start a kernel."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += not func.is_view and "empty" not in func.__name__
+        return func(*args, **(kwargs or {}))
+
+
+def launches_per_layer(model: Model, workload: Workload, requests: int) -> int:
+    """Ours and the vendor library's, in the model's last layer, for a decode step."""
+    batch, caches = made_up_step(model, workload.page_size, [1] * requests)
+    x = torch.empty(requests, model.config.hidden_size, dtype=model.dtype, device=model.device)
+    with record_launches(run=False) as ours, _VendorLaunches() as theirs:
+        model.layers[-1](x, x, batch, caches[-1], model.rotary)
+    return len(ours) + theirs.count

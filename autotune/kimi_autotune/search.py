@@ -1,0 +1,141 @@
+"""The search for one problem's fastest tiles: prune by compiling, check against the twin, then time."""
+
+import importlib.util
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from kimi_autotune.compilers import compile_launches
+from kimi_autotune.output import describe_tiles
+from kimi_autotune.parallel import describe
+from kimi_autotune.spaces import COUPLED, heuristic_tiles, neighbours
+from kimi_autotune.steps import launches_of
+from kimi_autotune.timing import Timer
+from kimi_kernels.calls import Call
+from kimi_kernels.target import Target
+from kimi_kernels.tiles import Launch, Problem, Tiles, record_launches, use_tiles
+from kimi_kernels.tuning import Entry
+
+LEAST_GAIN = 0.02  # a smaller one is within the spread of repeated timings
+
+
+@dataclass
+class Rig:
+    """What all searches on one device share."""
+
+    target: Target
+    timer: Timer
+    workers: int
+    announce: Callable[[str | None], None]  # is told each candidate before it runs, and None after
+    crashed: dict[str, str]  # candidates that took an earlier process down
+    compiled: dict[tuple, str | None] = field(default_factory=dict)  # each variant's failure, if any
+
+    @property
+    def can_compile_ahead(self) -> bool:
+        """Otherwise a candidate that does not fit fails when it is first launched."""
+        if self.target.is_ascend:
+            return importlib.util.find_spec("ascendnpuir") is not None
+        return os.environ.get("TRITON_INTERPRET") != "1"
+
+    def compile_ahead(self, launches: list[Launch]) -> None:
+        """A GPU's launches then find their binaries in Triton's cache."""
+        new = list({each.variant: each for each in launches if each.variant not in self.compiled}.values())
+        for index, report in compile_launches(new, self.target, self.workers):
+            self.compiled[new[index].variant] = report.failure
+
+
+def prune(call: Call, operation: str, candidates: list[Tiles], rig: Rig) -> dict[Tiles, str]:
+    """Compile the candidates' launches in parallel, and return why those that cannot be chosen cannot."""
+    by_candidate = {}
+    for tiles in candidates:
+        with use_tiles(**{operation: tiles}):
+            by_candidate[tiles] = launches_of(call)
+    rig.compile_ahead([launch for launches in by_candidate.values() for launch in launches])
+    failures = {
+        tiles: [rig.compiled[each.variant] for each in launches] for tiles, launches in by_candidate.items()
+    }
+    return {tiles: failure for tiles, found in failures.items() for failure in found if failure}
+
+
+class Search:
+    """Starts from a table's entry if there is one, and goes on where that search stopped."""
+
+    def __init__(self, call: Call, problem: Problem, entry: Entry | None, rig: Rig) -> None:
+        self.call, self.problem, self.rig = call, problem, rig
+        self.heuristic = heuristic_tiles(problem, rig.target)
+        self.best = self.heuristic if entry is None else Tiles(**entry.tiles)
+        tried = None if entry is None else entry.search.get("tried")
+        self.tried: list[str] = (
+            [each for each in tried if isinstance(each, str)] if isinstance(tried, list) else []
+        )
+        self.seconds: dict[Tiles, float] = {}
+        self.dropped: dict[Tiles, str] = {}
+
+    def untried(self) -> list[Tiles]:
+        done = set(self.tried)
+        return [
+            tiles
+            for tiles in neighbours(self.problem, self.rig.target, self.best)
+            if describe_tiles(tiles) not in done
+        ]
+
+    def advance(self, count: int, out_of_time: Callable[[], bool]) -> Entry | None:
+        """Try up to `count` more candidates. Return the entry to store, or None while no tiles have worked."""
+        # Times from an earlier run are not comparable, so the heuristic's and the incumbent's are taken anew.
+        anchors = [tiles for tiles in (self.heuristic, self.best) if tiles not in self.seconds | self.dropped]
+        candidates = list(dict.fromkeys(anchors + self.untried()[:count]))
+        if self.rig.can_compile_ahead:
+            self.dropped |= prune(self.call, self.problem.operation, candidates, self.rig)
+        expected = self.call.expected()
+        for tiles in candidates:
+            if out_of_time() and tiles not in anchors:
+                break
+            if tiles not in self.dropped:
+                self._try(tiles, expected)
+            if describe_tiles(tiles) not in self.tried:
+                self.tried.append(describe_tiles(tiles))
+        if not self.seconds:
+            return None
+        fastest = min(self.seconds, key=self.seconds.__getitem__)
+        if self.seconds[fastest] < self.seconds.get(self.best, torch.inf) * (1 - LEAST_GAIN):
+            self.best = fastest
+        return self._entry()
+
+    def _try(self, tiles: Tiles, expected: list[torch.Tensor]) -> None:
+        name = f"{self.problem.operation} {self.problem.dtype} {dict(self.problem.shape)} {describe_tiles(tiles)}"
+        if name in self.rig.crashed:
+            self.dropped[tiles] = self.rig.crashed[name]
+            return
+        self.rig.announce(name)
+        try:
+            with use_tiles(**{self.problem.operation: tiles}):
+                if mismatch := self.call.mismatch(expected):
+                    self.dropped[tiles] = f"wrong: {mismatch}"
+                else:
+                    self.seconds[tiles] = time_operation(self.call, self.problem.operation, self.rig.timer)
+        except Exception as error:  # each vendor's compiler and driver has its own kinds
+            self.dropped[tiles] = f"failed: {describe(error)}"
+            # After a bad access this raises again, and the process has to be replaced.
+            torch.get_device_module(self.rig.timer.device).synchronize()
+        self.rig.announce(None)
+
+    def _entry(self) -> Entry:
+        tiles = {name: value for name, value in vars(self.best).items() if name != "problem"}
+        search: dict[str, Any] = {"tried": self.tried}
+        if self.rig.target.vendor != "interpreter":
+            search["microseconds"] = round(self.seconds[self.best] * 1e6, 2)
+        operation, dtype, _ = self.problem.key
+        return Entry(operation, dtype, dict(self.problem.shape), tiles, search)
+
+
+def time_operation(call: Call, operation: str, timer: Timer) -> float:
+    """Seconds for the launches that the operation's tiles bear on."""
+    if operation in COUPLED:
+        return timer(call)
+    with record_launches(run=True) as launches:
+        call()
+    own = [launch for launch in launches if launch.problem.operation == operation]
+    return timer(lambda: [launch.run() for launch in own])

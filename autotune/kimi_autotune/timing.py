@@ -1,0 +1,61 @@
+"""Times work on a device with a cold L2 cache and without the host's launch cost."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kimi_triton.device import capture_graph
+
+FLUSH_BYTES = 256 << 20  # above the L2 of an H100 (50 MB) and of an Ascend 910B (192 MB)
+SAMPLES = 5
+SAMPLE_SECONDS = 2e-3
+MOST_REPEATS = 16
+
+
+class Timer:
+    """On a CPU it reads the clock once. That ranks interpreted candidates, and is never a kernel's speed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._flush_seconds: float | None = None
+        if device.type != "cpu":
+            self._scratch = torch.ones(FLUSH_BYTES // 4, device=device)
+
+    def __call__(self, work: Callable[[], Any]) -> float:
+        """Seconds for one run. `work` must not read the device from the host."""
+        if self.device.type == "cpu":
+            start = time.perf_counter()
+            work()
+            return time.perf_counter() - start
+        return self.on_device(work)
+
+    def on_device(self, work: Callable[[], Any]) -> float:
+        """Replay a graph of (flush, work) pairs, and take away the time of the flushes alone."""
+        if self._flush_seconds is None:
+            self._flush_seconds = self._replay(lambda: None, MOST_REPEATS)
+        work()  # compiles, outside the capture
+        rough = self._elapsed(work)
+        repeats = max(1, min(MOST_REPEATS, int(SAMPLE_SECONDS / rough)))
+        return max(1e-7, self._replay(work, repeats) - self._flush_seconds)
+
+    def _replay(self, work: Callable[[], Any], repeats: int) -> float:
+        def pairs() -> None:
+            for _ in range(repeats):
+                self._scratch.sum()  # reading leaves no dirty line to be written back while `work` runs
+                work()
+
+        replay = capture_graph(self.device, pairs)
+        replay()
+        return statistics.median(self._elapsed(replay) for _ in range(SAMPLES)) / repeats
+
+    def _elapsed(self, work: Callable[[], Any]) -> float:
+        start, end = (torch.get_device_module(self.device).Event(enable_timing=True) for _ in range(2))
+        self._scratch.sum()  # keeps the device busy while the host queues what follows
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
