@@ -13,9 +13,14 @@ _KIND_NAMES: dict[type, str] = {str: "a string", list: "a list", dict: "an objec
 
 @dataclass(frozen=True)
 class ChatPrompt:
+    """Messages and tools are in the shapes of OpenAI's chat completions."""
+
     messages: Sequence[Mapping[str, Any]]
     tools: Sequence[Mapping[str, Any]] | None = None
-    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # `preserve_thinking`, for one
+    thinking: bool | None = None  # None leaves it to `template_kwargs`, and then to the template
+    continue_final_message: bool = False  # as does `partial: true` on that message
+    add_generation_prompt: bool = True  # has no bearing on a message that is continued
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,10 @@
 """Divides a reply into reasoning and answer. It goes by token ids, so a spelled-out marker is only text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from kimi_triton.prompt import Tokenizer
+from kimi_triton.reply.deltas import ReplyText
 from kimi_triton.reply.text import TextDecoder
-
-
-@dataclass(frozen=True)
-class ReplyText:
-    reasoning: str = ""
-    content: str = ""
-
-    def __add__(self, later: "ReplyText") -> "ReplyText":
-        return ReplyText(self.reasoning + later.reasoning, self.content + later.content)
 
 
 class ReplyParser:
@@ -45,3 +36,7 @@ class ReplyParser:
 
     def flush(self) -> ReplyText:
         return ReplyText(self._reasoning.flush(), self._content.flush())
+
+    def finish_reason(self, engine_reason: str | None) -> str:
+        """After `flush`: "length", "tool_calls" or "stop". `engine_reason` is None if a stop string ended it."""
+        return "length" if engine_reason == "length" and not self.stopped else "stop"

@@ -12,7 +12,7 @@ class TextDecoder:
     Special tokens give no text. Once `stopped`, the stop string and all that follows it are dropped.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), min_tokens: int = 0) -> None:
         self._tokenizer = tokenizer
         self._stop = (stop,) if isinstance(stop, str) else tuple(stop)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
