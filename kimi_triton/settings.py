@@ -2,10 +2,12 @@
 
 import argparse
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
+from kimi_triton.config import Split
 from kimi_triton.errors import StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -17,12 +19,19 @@ _CHOICES = {
     "dtype": ("auto", "bfloat16", "float16", "float32", *_DTYPE_ALIASES),
     "kernels": ("auto", "triton", "torch"),
     "load_format": ("auto", "safetensors", "dummy"),
+    "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3"),
+    "mm_encoder_tp_mode": ("data", "weights"),
 }
-_COUNTS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size", "num_gpu_blocks_override")
+_COUNTS = (
+    *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "max_num_partial_prefills", "block_size"),
+    *("num_gpu_blocks_override", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+)
+_UNITS = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 
 
-def _setting(default: Any, parse: Any, description: str) -> Any:
-    return field(default=default, metadata={"type": parse, "help": description})
+def _setting(default: Any, parse: Any, description: str, short: str | None = None) -> Any:
+    """`parse` is `bool` for a switch, `list` for several words, or else reads the flag's one value."""
+    return field(default=default, metadata={"type": parse, "help": description, "short": short})
 
 
 def _flag(name: str) -> str:
@@ -36,19 +45,29 @@ def _json(text: str) -> Any:
         raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None
 
 
+def _tokens(text: str) -> int | None:
+    """A count such as 8192, 8k (8,000) or 8K (8,192). "auto" and -1 leave it unset."""
+    if text in ("auto", "-1"):
+        return None
+    if not (found := re.fullmatch(r"(-?\d+)([kKmM]?)", text)):
+        raise argparse.ArgumentTypeError(f"not a number of tokens: {text!r}")
+    return int(found[1]) * _UNITS[found[2]]
+
+
 @dataclass(frozen=True)
 class Settings:
     model: str = DEFAULT_MODEL
+    _: KW_ONLY
     dtype: str = _setting("auto", str, "auto is the checkpoint's type on an accelerator and float32 on a CPU")
     device: str = _setting("auto", str, "cpu, cuda, cuda:1, npu, ...; auto is the accelerator, if any")
     kernels: str = _setting("auto", str, "auto is triton on an accelerator and torch on a CPU")
     load_format: str = _setting("auto", str, "dummy draws random weights in place of the checkpoint's")
     hf_overrides: Mapping[str, Any] | None = _setting(None, _json, "a JSON object laid over config.json")
     max_model_len: int | None = _setting(
-        None, int, "tokens per request, prompt and reply together (default: what model and cache allow)"
+        None, _tokens, "tokens per request, prompt and reply together (default: what model and cache allow)"
     )
     max_num_seqs: int = _setting(256, int, "requests that run at once")
-    max_num_batched_tokens: int = _setting(2048, int, "tokens computed in one step")
+    max_num_batched_tokens: int = _setting(2048, _tokens, "tokens computed in one step")
     block_size: int = _setting(64, int, f"tokens in a cache page, a multiple of {PAGE_MULTIPLE}")
     num_gpu_blocks_override: int | None = _setting(None, int, "cache pages (default: from free memory)")
     gpu_memory_utilization: float = _setting(0.9, float, "the share of an accelerator's memory to use")
@@ -56,6 +75,40 @@ class Settings:
     self_check: bool = _setting(
         False, bool, "run the start-up self-check on a CPU too; accelerators always do"
     )
+
+    max_num_partial_prefills: int = _setting(1, int, "prompts longer than a step that are computed at once")
+    enable_prefix_caching: bool = _setting(True, bool, "reuse the cache of prompts that begin alike")
+    reserve_full_output: bool = _setting(False, bool, "reserve all of max_tokens, so nothing is preempted")
+    kv_cache_dtype: str = _setting("auto", str, "auto is the model's own type")
+    fp8_activations: bool = _setting(
+        False, bool, "quantise the inputs of FP8 experts too, on Hopper or later"
+    )
+    enforce_eager: bool = _setting(False, bool, "capture no decode graphs")
+    compilation_config: Mapping[str, Any] | None = _setting(
+        None, _json, 'JSON whose "cudagraph_capture_sizes" lists the decode graphs\' batch sizes', "-cc"
+    )
+    speculative_config: Mapping[str, Any] | None = _setting(
+        None, _json, 'JSON: {"method": "ngram" or "eagle3", "num_speculative_tokens": K, "model": DRAFT}'
+    )
+    step_timeout: float = _setting(120, float, "seconds after which a step, or a rank, counts as hung")
+
+    tensor_parallel_size: int = _setting(1, int, "ranks that share each layer", "-tp")
+    pipeline_parallel_size: int = _setting(1, int, "stages that each hold a run of layers", "-pp")
+    data_parallel_size: int = _setting(1, int, "replicas of attention, with experts spread over all", "-dp")
+    enable_expert_parallel: bool = _setting(False, bool, "give each rank some experts at their full width")
+    enable_sequence_parallel: bool = _setting(False, bool, "share out a prefill's tokens around the norms")
+    mm_encoder_tp_mode: str = _setting("data", str, "images are always shared out whole, as data says")
+
+    allowed_local_media_path: str | None = _setting(None, str, "the folder that file: URLs may read from")
+    allowed_media_domains: Sequence[str] | None = _setting(
+        None, list, "the only hosts that media may be fetched from; these may have private addresses"
+    )
+    limit_mm_per_prompt: Mapping[str, Any] | None = _setting(
+        None, _json, 'JSON such as {"image": 8, "video": 1}'
+    )
+    media_io_kwargs: Mapping[str, Any] | None = _setting(None, _json, 'JSON such as {"video": {"fps": 1}}')
+    mm_processor_cache_gb: float = _setting(1, float, "GiB of decoded media kept for later requests")
+    enable_mm_embeds: bool = _setting(False, bool, "accept precomputed image embeddings")
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -75,8 +128,33 @@ class Settings:
             raise StartupError(f"--gpu-memory-utilization must be above 0 and at most 1, not {share!r}.")
         if type(self.seed) is not int or not 0 <= self.seed < 2**63:
             raise StartupError(f"--seed must be an integer from 0 to 2**63 - 1, not {self.seed!r}.")
-        if not isinstance(self.hf_overrides, Mapping | None):
-            raise StartupError(f"--hf-overrides must be a JSON object, not {self.hf_overrides!r}.")
+        if not isinstance(self.step_timeout, int | float) or not 0 < self.step_timeout <= 86_400:
+            raise StartupError(
+                f"--step-timeout must be above 0 and at most 86400, not {self.step_timeout!r}."
+            )
+        if (
+            not isinstance(self.mm_processor_cache_gb, int | float)
+            or not 0 <= self.mm_processor_cache_gb < 1e6
+        ):
+            raise StartupError(f"--mm-processor-cache-gb must be a size, not {self.mm_processor_cache_gb!r}.")
+        for setting in fields(self):
+            kind, value = setting.metadata.get("type"), getattr(self, setting.name)
+            if kind is _json and not isinstance(value, Mapping | None):
+                raise StartupError(f"{_flag(setting.name)} must be a JSON object, not {value!r}.")
+            if kind is bool and not isinstance(value, bool):
+                raise StartupError(f"{setting.name} must be True or False, not {value!r}.")
+            if kind is list and not isinstance(value, list | tuple | None):
+                raise StartupError(f"{setting.name} must be a list, not {value!r}.")
+
+    @property
+    def split(self) -> Split:
+        return Split(
+            self.tensor_parallel_size,
+            self.pipeline_parallel_size,
+            self.data_parallel_size,
+            self.enable_expert_parallel,
+            self.enable_sequence_parallel,
+        )
 
     @property
     def dtype_name(self) -> str:
@@ -89,21 +167,17 @@ class Settings:
         model_help = f"a checkpoint folder or a hub id (default: {DEFAULT_MODEL})"
         group.add_argument("positional_model", nargs="?", metavar="MODEL", help=model_help)
         group.add_argument("--model", help="the same as MODEL")
-        for setting in fields(cls):
-            if setting.metadata.get("type") is bool:
-                switch, description = argparse.BooleanOptionalAction, setting.metadata["help"]
-                group.add_argument(
-                    _flag(setting.name), action=switch, default=setting.default, help=description
-                )
-            elif setting.metadata:
-                shown_default = "" if setting.default is None else f" (default: {setting.default})"
-                group.add_argument(
-                    _flag(setting.name),
-                    type=setting.metadata["type"],
-                    default=setting.default,
-                    choices=_CHOICES.get(setting.name),
-                    help=setting.metadata["help"] + shown_default,
-                )
+        for setting in filter(lambda each: each.metadata, fields(cls)):
+            kind, short, description = (setting.metadata[key] for key in ("type", "short", "help"))
+            options: dict[str, Any] = {"type": kind, "choices": _CHOICES.get(setting.name)}
+            if kind is bool:
+                options = {"action": argparse.BooleanOptionalAction}
+            elif kind is list:
+                options = {"nargs": "+"}
+            if setting.default is not None:
+                description += f" (default: {setting.default})"
+            names = filter(None, (_flag(setting.name), short))
+            group.add_argument(*names, default=setting.default, help=description, **options)
 
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace) -> "Settings":

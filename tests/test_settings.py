@@ -24,11 +24,21 @@ def test_the_model_is_positional_or_named():
 
 
 def test_every_flag_reaches_its_field():
-    line = """m --dtype half --device cpu --kernels triton --load-format dummy --max-model-len 99
-        --hf-overrides '{"a": {"b": 2}}' --max-num-seqs 3 --max-num-batched-tokens 7 --block-size 48
-        --num-gpu-blocks-override 5 --gpu-memory-utilization 0.5 --seed 1024"""
+    line = """m --dtype half --device cpu --max-model-len 2K --hf-overrides '{"a": {"b": 2}}' -tp 2
+        --max-num-batched-tokens 7k --gpu-memory-utilization 0.5 --no-enable-prefix-caching
+        --allowed-media-domains a b --seed 1024"""
     assert parse(line) == Settings(
-        "m", "half", "cpu", "triton", "dummy", {"a": {"b": 2}}, 99, 3, 7, 48, 5, 0.5, 1024
+        "m",
+        dtype="half",
+        device="cpu",
+        max_model_len=2048,
+        hf_overrides={"a": {"b": 2}},
+        tensor_parallel_size=2,
+        max_num_batched_tokens=7000,
+        gpu_memory_utilization=0.5,
+        enable_prefix_caching=False,
+        allowed_media_domains=["a", "b"],
+        seed=1024,
     )
 
 

@@ -156,5 +156,5 @@ def launches_per_layer(model: Model, workload: Workload, requests: int) -> int:
     batch, caches = made_up_step(model, workload.page_size, [1] * requests)
     x = torch.empty(requests, model.config.hidden_size, dtype=model.dtype, device=model.device)
     with record_launches(run=False) as ours, _VendorLaunches() as theirs:
-        model.layers[-1](x, x, batch, caches[-1], model.rotary)
+        [*model.layers.values()][-1](x, x, batch, caches[-1], model.rotary, model.exchange(batch))
     return len(ours) + theirs.count

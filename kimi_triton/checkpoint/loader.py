@@ -15,6 +15,7 @@ from kimi_triton.checkpoint.dense import Target
 from kimi_triton.checkpoint.dummy import fill_dummy
 from kimi_triton.checkpoint.files import Stored, read_headers, some
 from kimi_triton.checkpoint.names import expected_tensors, published_name, unused_prefixes
+from kimi_triton.collectives import Groups
 from kimi_triton.config import ModelConfig
 from kimi_triton.errors import StartupError
 from kimi_triton.model import Model
@@ -31,13 +32,14 @@ def load_model(
     load_format: str = "auto",
     seed: int = 0,
     free_bytes: int | None = None,
+    groups: Groups | None = None,
 ) -> Model:
     """Whatever headers can show to be wrong is a `StartupError` before any device memory is taken."""
     if load_format not in ("auto", "safetensors", "dummy"):
         raise StartupError(f"Unknown load format {load_format!r}: choose auto, safetensors or dummy.")
     if load_format == "dummy":
         check_fits(config, ops, dtype, free_bytes)
-        model = Model(config, ops, dtype, device)
+        model = Model(config, ops, dtype, device, groups)
         fill_dummy(model, seed)
         return model
 
@@ -46,7 +48,7 @@ def load_model(
     config = _as_stored(config, stored)
     _check_headers(stored, expected_tensors(Model(config, ops, dtype, "meta")))
     check_fits(config, ops, dtype, free_bytes)
-    model = Model(config, ops, dtype, device)
+    model = Model(config, ops, dtype, device, groups)
     _fill(stored, expected_tensors(model))
     return model
 

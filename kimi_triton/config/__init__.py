@@ -3,6 +3,7 @@
 from kimi_triton.config.reading import load_model_config
 from kimi_triton.config.rope import RopeConfig
 from kimi_triton.config.shapes import GQAConfig, MLAConfig, ModelConfig, MoEConfig, VisionConfig
+from kimi_triton.config.split import Split
 
 __all__ = [
     "GQAConfig",
@@ -10,6 +11,7 @@ __all__ = [
     "MoEConfig",
     "ModelConfig",
     "RopeConfig",
+    "Split",
     "VisionConfig",
     "load_model_config",
 ]

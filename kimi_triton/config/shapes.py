@@ -1,10 +1,11 @@
-"""What a model is made of, and how much of it one tensor-parallel rank holds."""
+"""What a model is made of, and how much of it one rank holds."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from kimi_triton.config.rope import RopeConfig
+from kimi_triton.config.split import Split, share_of
 from kimi_triton.errors import StartupError
 
 INT4_GROUP = 32  # as in kimi_kernels, which cannot be imported without torch
@@ -73,7 +74,7 @@ class VisionConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """Head counts and MLP widths are those of one rank out of `tensor_parallel_size`."""
+    """Head counts and MLP widths are those of the rank that `split` names. Layer and expert counts are totals."""
 
     model_type: str
     vocab_size: int
@@ -94,7 +95,23 @@ class ModelConfig:
     media_token_id: int | None
     eos_token_ids: tuple[int, ...]
     generation_defaults: Mapping[str, float] = field(hash=False)
-    tensor_parallel_size: int = 1
+    split: Split = field(default_factory=Split)
+    cache_dtype: str = "auto"  # the model's own type, or "fp8"
+
+    @property
+    def tensor_parallel_size(self) -> int:
+        return self.split.tensor
+
+    @property
+    def own_layers(self) -> range:
+        return share_of(self.num_layers, self.split.stage, self.split.pipeline)
+
+    @property
+    def own_experts(self) -> range:
+        split, count = self.split, self.moe.num_experts if self.moe else 0
+        if not split.whole_experts:
+            return range(count)
+        return share_of(count, split.replica * split.tensor + split.tensor_rank, split.data * split.tensor)
 
     @property
     def is_mla(self) -> bool:
@@ -108,38 +125,58 @@ class ModelConfig:
     def is_moe_layer(self, layer: int) -> bool:
         return self.moe is not None and layer in self.moe.layers
 
-    def shard(self, tensor_parallel_size: int) -> "ModelConfig":
-        """One rank's shapes. The vision tower, the router and MLA's latents stay whole on every rank."""
-        size = tensor_parallel_size
-        if obstacle := self._obstacle_to(size):
-            working = [str(n) for n in range(1, self.attention.heads + 1) if not self._obstacle_to(n)]
-            raise StartupError(
-                f"Tensor-parallel size {size} cannot split {obstacle}; sizes that work: {', '.join(working)}."
-            )
+    def shard(self, split: Split | int) -> "ModelConfig":
+        """One rank's shapes, from the whole model's. A number stands for that many tensor-parallel ranks.
+
+        The vision tower, the router and MLA's latents stay whole on every rank.
+        """
+        split = Split(tensor=split) if isinstance(split, int) else split
+        if self.moe is not None and split.data > 1:
+            split = replace(split, whole_experts=True)
+        self._check(split)
+        size = split.tensor
         attention = replace(self.attention, heads=self.attention.heads // size)
         if isinstance(attention, GQAConfig):
             attention = replace(attention, kv_heads=max(1, attention.kv_heads // size))
         moe = self.moe
         if moe is not None:
-            moe = replace(moe, width=moe.width // size, shared_width=moe.shared_width // size)
-        return replace(
-            self,
-            attention=attention,
-            mlp_width=self.mlp_width // size,
-            moe=moe,
-            tensor_parallel_size=self.tensor_parallel_size * size,
-        )
+            width = moe.width if split.whole_experts else moe.width // size
+            moe = replace(moe, width=width, shared_width=moe.shared_width // size)
+        return replace(self, attention=attention, mlp_width=self.mlp_width // size, moe=moe, split=split)
 
-    def _obstacle_to(self, size: int) -> str | None:
-        attention, moe = self.attention, self.moe
+    def _check(self, split: Split) -> None:
+        if split.pipeline > self.num_layers:
+            message = f"Pipeline-parallel size {split.pipeline} cannot split {self.num_layers} layers"
+            raise StartupError(f"{message}; sizes that work: 1 to {self.num_layers}.")
+        if split.whole_experts and self.moe is None:
+            raise StartupError("--enable-expert-parallel needs a model with experts, and this one has none.")
+        if self.moe is not None and split.data > self.moe.num_experts:
+            message = f"Data-parallel size {split.data} cannot split {self.moe.num_experts} experts"
+            raise StartupError(f"{message}; sizes that work: 1 to {self.moe.num_experts}.")
+        if obstacle := self._obstacle_to(split):
+            sizes = range(1, self.attention.heads + 1)
+            working = ", ".join(str(n) for n in sizes if not self._obstacle_to(replace(split, tensor=n)))
+            raise StartupError(
+                f"Tensor-parallel size {split.tensor} cannot split {obstacle}; sizes that work: {working}."
+            )
+
+    def _obstacle_to(self, split: Split) -> str | None:
+        attention, moe, size = self.attention, self.moe, split.tensor
         if size < 1 or attention.heads % size:
             return f"{attention.heads} attention heads"
         if isinstance(attention, GQAConfig) and attention.kv_heads % size and size % attention.kv_heads:
             return f"{attention.kv_heads} key-value heads"
         if self.mlp_width % size and not all(map(self.is_moe_layer, range(self.num_layers))):
             return f"an MLP of width {self.mlp_width}"
-        if moe is not None and moe.width % size:
+        if moe is None:
+            return None
+        if moe.shared_width % size:
+            return f"a shared expert of width {moe.shared_width}"
+        if split.whole_experts:
+            ranks = size * split.data
+            return f"{moe.num_experts} experts among {ranks} ranks" if ranks > moe.num_experts else None
+        if moe.width % size:
             return f"experts of width {moe.width}"
-        if moe is not None and self.int4_layers and moe.width % (size * INT4_GROUP):
+        if self.int4_layers and moe.width % (size * INT4_GROUP):
             return f"experts of width {moe.width} into whole INT4 groups of {INT4_GROUP}"
         return None

@@ -1,14 +1,12 @@
 """What a running engine can serve. A request that passes `Limits.check` cannot harm another."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
-import numpy as np
-
 from kimi_triton.config import VisionConfig
-from kimi_triton.engine.messages import Media, Prompt
+from kimi_triton.engine.media import Media
+from kimi_triton.engine.messages import Prompt
 from kimi_triton.engine.params import SamplingParams
 from kimi_triton.errors import RequestError
 
@@ -36,6 +34,12 @@ class Limits:
             raise RequestError(f"{message}, but {limit}.", "max_tokens")
         self._check_token_ids(prompt.token_ids, "prompt")
         self._check_token_ids(params.stop_token_ids, "stop_token_ids")
+        self._check_token_ids(list(params.logit_bias), "logit_bias")
+        if length + params.min_tokens > self.max_model_len:
+            message = f"The prompt's {length} tokens leave no room for min_tokens of {params.min_tokens}"
+            raise RequestError(f"{message}: {limit}.", "min_tokens")
+        if not isinstance(prompt.cache_salt, str | None):
+            raise RequestError("cache_salt must be a string.", "cache_salt")
 
         free_from = 0
         for index, media in enumerate(prompt.media):
@@ -53,18 +57,11 @@ class Limits:
                 raise RequestError(message, param)
 
     def _media_problem(self, media: Media, token_ids: list[int], free_from: int) -> str | None:
-        frames, vision = media.frames, self.vision
-        if vision is None:
+        if self.vision is None:
             return "cannot be used: this model takes only text"
-        is_pixels = isinstance(frames, np.ndarray) and frames.dtype == np.uint8 and frames.size > 0
-        if not is_pixels or frames.shape[3:] != (3,):
-            return "must be a non-empty uint8 array of [frames, height, width, 3]"
-        if len(frames) > vision.max_frames:
-            return f"has {len(frames)} frames, and a clip holds at most {vision.max_frames}"
-        block = vision.patch_size * vision.merge
-        count = math.prod(-(-side // block) for side in frames.shape[1:3])
-        if media.num_tokens != count:
-            return f"makes {count} tokens, not {media.num_tokens}"
+        if problem := media.problem(self.vision):
+            return problem
+        count = media.num_tokens
         run = token_ids[media.start : media.start + count]
         if media.start < free_from or run.count(self.media_token_id or 0) != count:
             return f"needs {count} placeholder tokens of its own from position {media.start}"

@@ -1,32 +1,9 @@
 """What goes into the engine and what comes out: plain data, with no torch."""
 
-import hashlib
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
 
-import numpy as np
-
-
-@dataclass(frozen=True, eq=False)
-class Media:
-    """An image or a clip, and the run of placeholder tokens that its embeddings replace."""
-
-    frames: np.ndarray  # uint8 [frames, height, width, 3], resized but not padded
-    start: int
-    num_tokens: int
-
-    @cached_property
-    def key(self) -> bytes:
-        """Equal only for media with equal embeddings."""
-        digest = hashlib.sha256(repr(self.frames.shape).encode())
-        digest.update(np.ascontiguousarray(self.frames).data)
-        return digest.digest()
-
-    @property
-    def cost(self) -> int:
-        """The vision tower's work, in merged blocks of patches."""
-        return len(self.frames) * self.num_tokens
+from kimi_triton.engine.media import Media
 
 
 @dataclass(frozen=True)
@@ -70,3 +47,6 @@ class Stats:
     num_cached_tokens: int = 0  # the part of those found in the prefix cache
     num_generated_tokens: int = 0
     num_recomputed_tokens: int = 0  # computed again after a preemption
+    num_drafts: int = 0  # verifications of drafted tokens, counted for each request
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0

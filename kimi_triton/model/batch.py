@@ -46,3 +46,4 @@ class Batch:
     prefills: Prefills | None
     media: MediaRows | None = None
     num_live: Tensor | None = None  # [1]; in a padded batch, the rows from here on are padding
+    replica_tokens: int | None = None  # the most tokens that any replica has in this step

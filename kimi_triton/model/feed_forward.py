@@ -40,12 +40,13 @@ class Router(nn.Module):
 
 
 class Experts(nn.Module):
-    """Every routed expert's two matrices, in the order that the backend reads them."""
+    """The two matrices of each expert that this rank holds, in the order that the backend reads them."""
 
-    def __init__(self, place: Placement, hidden: int, config: MoEConfig, int4: bool) -> None:
+    def __init__(self, place: Placement, hidden: int, config: MoEConfig, own: range, int4: bool) -> None:
         super().__init__()
+        self.own = own
         layout: Layout = place.ops.int4_layout(place.device) if int4 else "dense"
-        count, width = config.num_experts, config.width
+        count, width = len(own), config.width
         self.gate_up = ExpertWeights.empty(layout, count, 2 * width, hidden, place.dtype, place.device)
         self.down = ExpertWeights.empty(layout, count, hidden, width, place.dtype, place.device)
         # As buffers they are counted and filled with the module's other tensors.
@@ -55,15 +56,34 @@ class Experts(nn.Module):
 
 
 class MoE(nn.Module):
-    def __init__(self, place: Placement, hidden: int, config: MoEConfig, int4: bool) -> None:
+    own_ids: Tensor | None
+
+    def __init__(self, place: Placement, hidden: int, config: MoEConfig, own: range, int4: bool) -> None:
         super().__init__()
-        self.ops = place.ops
+        self.ops, self.replicas = place.ops, place.groups.data
         self.gate = Router(place, hidden, config)
-        self.experts = Experts(place, hidden, config, int4)
+        self.experts = Experts(place, hidden, config, own, int4)
         self.shared_experts = MLP(place, hidden, config.shared_width) if config.shared_width else None
+        # Each expert's place on this rank, or -1. The extra entry is the one that padding's id of -1 reads.
+        places = [own.index(expert) if expert in own else -1 for expert in range(config.num_experts + 1)]
+        own_ids = torch.tensor(places, dtype=torch.int32, device=place.device)
+        self.register_buffer("own_ids", own_ids if len(own) < config.num_experts else None)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         ids, weights = self.gate(x, batch.num_live)
         mlp = self.shared_experts
-        shared = None if mlp is None else SharedExpert(mlp.gate_up_proj.weight, mlp.down_proj.weight)
+        if self.replicas.size == 1:
+            shared = None if mlp is None else SharedExpert(mlp.gate_up_proj.weight, mlp.down_proj.weight)
+            return self._apply_experts(x, ids, weights, shared)
+        # Every replica's tokens visit this rank's experts. Ids travel plus one, so that zeros are padding.
+        tokens = self.replicas.concatenate(x, batch.replica_tokens)
+        choices = self.replicas.concatenate(torch.cat((ids + 1, weights), dim=1), batch.replica_tokens)
+        ids, weights = choices.chunk(2, dim=1)
+        routed = self.replicas.sum_share(self._apply_experts(tokens, ids.int() - 1, weights.contiguous()))
+        return routed[: len(x)] if mlp is None else routed[: len(x)] + mlp(x, batch)
+
+    def _apply_experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, shared: SharedExpert | None = None
+    ) -> Tensor:
+        ids = ids if self.own_ids is None else self.own_ids[ids]
         return self.ops.moe(x, ids, weights, self.experts.gate_up, self.experts.down, shared=shared)

@@ -7,15 +7,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kimi_kernels import Backend
+from kimi_triton.collectives import Groups
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Which kernels a module calls, and where its parameters live."""
+    """Which kernels a module calls, where its parameters live, and which ranks it works with."""
 
     ops: Backend
     dtype: torch.dtype
     device: torch.device
+    groups: Groups
 
     def parameter(self, *shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
         empty = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)

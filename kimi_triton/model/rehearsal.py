@@ -48,7 +48,9 @@ def made_up_step(
 
     def ints(values: Sequence[int] | np.ndarray) -> Tensor:
         # A meta model's indices keep their values, for whoever counts what a launch would read.
-        return torch.from_numpy(np.array(values, np.int32)).to("cpu" if model.device.type == "meta" else model.device)
+        return torch.from_numpy(np.array(values, np.int32)).to(
+            "cpu" if model.device.type == "meta" else model.device
+        )
 
     def slots(request: int, start: int, end: int) -> np.ndarray:
         pages, offsets = np.divmod(np.arange(start, end), page_size)
@@ -73,10 +75,10 @@ def made_up_step(
         if prefills
         else None,
     )
-    cache = torch.empty(model.cache_shape(sum(counts), page_size), dtype=model.dtype, device=model.device)
+    cache = model.new_cache(sum(counts), page_size)
     if not cache.is_meta:
         cache.normal_(generator=torch.Generator(model.device).manual_seed(0))
-    return batch, [cache] * model.config.num_layers
+    return batch, [cache] * len(model.layers)
 
 
 def made_up_clip(model: Model, patches: int, frames: int = 1) -> np.ndarray:

@@ -4,10 +4,12 @@ import math
 from collections.abc import Sequence
 from itertools import accumulate
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kimi_kernels import patch_grid
 from kimi_triton.config import VisionConfig
 from kimi_triton.model.layers import LayerNorm, Linear, Placement, Weight
 from kimi_triton.model.rotary import frequencies, grid_table
@@ -87,7 +89,7 @@ class VisionEncoder(nn.Module):
 class VisionTower(nn.Module):
     def __init__(self, place: Placement, config: VisionConfig) -> None:
         super().__init__()
-        self.ops, self.merge = place.ops, config.merge
+        self.ops, self.merge, self.config = place.ops, config.merge, config
         self.patch_embed = PatchEmbedding(place, config)
         self.encoder = VisionEncoder(place, config)
 
@@ -109,3 +111,22 @@ class Projector(nn.Module):
         """From [tokens, merge * merge, vision hidden] to [tokens, text hidden]."""
         patches, _ = self.pre_norm(blocks.flatten(0, 1))
         return self.proj(patches.view(len(blocks), -1))
+
+
+def encode_clips(tower: VisionTower, projector: Projector, clips: Sequence[np.ndarray]) -> list[Tensor]:
+    """Each clip's [tokens, hidden] embeddings, from resized uint8 RGB [frames, height, width, 3]."""
+    vision, like = tower.config, tower.patch_embed.pos_emb.weight
+    for clip in clips:
+        if clip.dtype != np.uint8 or clip.shape[3:] != (3,) or not clip.size or len(clip) > vision.max_frames:
+            raise ValueError(
+                f"A clip must be uint8 [1 to {vision.max_frames} frames, height, width, 3], "
+                f"not {clip.dtype} {list(clip.shape)}."
+            )
+    if not clips:
+        return []
+    patch, merge, sizes = vision.patch_size, vision.merge, [clip.shape[:3] for clip in clips]
+    grids = [(frames, *patch_grid(height, width, patch, merge)) for frames, height, width in sizes]
+    pixels = torch.from_numpy(np.concatenate([clip.ravel() for clip in clips])).to(like.device)
+    patches = tower.ops.pack_patches(pixels, sizes, patch, merge, vision.mean, vision.std, like.dtype)
+    tokens = projector(tower(patches, grids))
+    return list(tokens.split([rows * columns // merge**2 for _, rows, columns in grids]))

@@ -88,7 +88,7 @@ def test_the_test_checkpoints_pack_as_published():
 @pytest.mark.parametrize("layout", ["int4", "int4-gpu", "int4-npu"])
 def test_experts_stay_packed_in_the_layout_that_the_backend_asks_for(kimi, layout, monkeypatch):
     monkeypatch.setattr(reference, "int4_layout", lambda device: layout)
-    gate_up = load(kimi, reference, "cpu").layers[1].mlp.experts.gate_up
+    gate_up = load(kimi, reference, "cpu").layers["1"].mlp.experts.gate_up
     (values, scales), stored = gate_up.read(3), read_shards(kimi)
     assert gate_up.layout == layout
     assert torch.equal(values[64:], stored[f"{EXPERT}.weight_packed"])
@@ -96,7 +96,7 @@ def test_experts_stay_packed_in_the_layout_that_the_backend_asks_for(kimi, layou
 
 
 def test_the_router_bias_keeps_its_precision(kimi):
-    bias = load(kimi, reference, "cpu", torch.bfloat16).layers[1].mlp.gate.e_score_correction_bias
+    bias = load(kimi, reference, "cpu", torch.bfloat16).layers["1"].mlp.gate.e_score_correction_bias
     assert torch.equal(bias, read_shards(kimi)[f"{LAYER}.mlp.gate.e_score_correction_bias"])
 
 

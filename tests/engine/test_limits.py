@@ -7,7 +7,8 @@ import pytest
 
 from kimi_triton.config import VisionConfig
 from kimi_triton.engine.limits import Limits
-from kimi_triton.engine.messages import Media, Prompt
+from kimi_triton.engine.media import Media
+from kimi_triton.engine.messages import Prompt
 from kimi_triton.engine.params import SamplingParams
 from kimi_triton.errors import RequestError
 

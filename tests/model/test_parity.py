@@ -145,7 +145,7 @@ def test_a_swapped_rope_layout_is_caught(name, device, tmp_path):
     """Reordering the rotary columns of queries and keys alike changes only which columns turn together."""
     folder = write_checkpoint(tmp_path, FAMILIES[name])
     model = load(folder, reference, device)
-    for layer in model.layers:
+    for layer in model.layers.values():
         attention = layer.self_attn
         if model.config.is_mla:
             queries = attention.q_b_proj.weight.unflatten(0, (-1, 192))[:, 128:]
@@ -163,7 +163,7 @@ def test_every_bias_norm_and_expert_moves_the_result(kimi, device):
     """Otherwise the tests above could pass with one of them ignored."""
     model, requests = load(kimi, reference, device), media_requests() + text_requests()
     expected = torch.cat(run_requests(model, requests))
-    experts = model.layers[1].mlp.experts
+    experts = model.layers["1"].mlp.experts
     tensors = {name: tensor for name, tensor in model.named_parameters() if tensor.dim() == 1}
     tensors |= {f"expert {index}": scales for index, scales in enumerate(experts.down.scales)}
     assert len(tensors) == 6 + sum(each.dim() == 1 for each in random_tensors(tiny_kimi()).values())

@@ -1,0 +1,86 @@
+"""The few exchanges between ranks that the model calls by name."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from kimi_triton.config import Split
+
+
+@dataclass(frozen=True)
+class Group:
+    """Without a `handle` there are no peers, and only shapes are right: one rank can be compiled or timed alone."""
+
+    size: int = 1
+    rank: int = 0
+    handle: Any = None  # a torch.distributed process group
+
+    def sum(self, x: Tensor) -> Tensor:
+        """All-reduce, in place."""
+        if self.handle is not None:
+            dist.all_reduce(x, group=self.handle)
+        return x
+
+    def concatenate(self, x: Tensor, rows: int | None = None) -> Tensor:
+        """All-gather along the first axis, with each rank's [tokens, width] padded by zeros to `rows`."""
+        if self.size == 1:
+            return x
+        x = _padded(x, rows or len(x))
+        if self.handle is None:
+            return x.repeat(self.size, 1)
+        joined = x.new_empty(self.size * len(x), x.shape[1])
+        dist.all_gather_into_tensor(joined, x, group=self.handle)
+        return joined
+
+    def sum_share(self, x: Tensor) -> Tensor:
+        """Reduce-scatter: this rank's run of the summed rows, which are padded to divide evenly."""
+        rows = -(-len(x) // self.size)
+        x = _padded(x, rows * self.size)
+        if self.handle is None:
+            return x[:rows]
+        share = x.new_empty(rows, x.shape[1])
+        dist.reduce_scatter_tensor(share, x, group=self.handle)
+        return share
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        """Give every rank the first one's values, in place."""
+        if self.handle is not None:
+            dist.broadcast(x, dist.get_global_rank(self.handle, 0), group=self.handle)
+        return x
+
+
+@dataclass(frozen=True)
+class Groups:
+    tensor: Group  # the ranks that share this one's layers and requests
+    data: Group  # the ranks in this one's place in each replica
+
+    @classmethod
+    def unconnected(cls, split: Split) -> Self:
+        return cls(Group(split.tensor, split.tensor_rank), Group(split.data, split.replica))
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """How one pass moves between blocks, whose ranks each give a partial sum, and the norms around them."""
+
+    group: Group
+    tokens: int
+    by_sequence: bool  # a rank normalises only its share of the tokens
+
+    @property
+    def rows(self) -> int:
+        """Of the residual stream on one rank."""
+        return -(-self.tokens // self.group.size) if self.by_sequence else self.tokens
+
+    def reduce(self, partial: Tensor) -> Tensor:
+        return self.group.sum_share(partial) if self.by_sequence else self.group.sum(partial)
+
+    def gather(self, x: Tensor) -> Tensor:
+        return self.group.concatenate(x)[: self.tokens] if self.by_sequence else x
+
+
+def _padded(x: Tensor, rows: int) -> Tensor:
+    return x.contiguous() if len(x) == rows else F.pad(x, (0, 0, 0, rows - len(x)))

@@ -1,0 +1,50 @@
+"""How a model is divided among processes, and which of them this one is."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Split:
+    """Ranks count through a tensor group first, then through the stages, then through the replicas."""
+
+    tensor: int = 1  # ranks that share each layer's heads, MLP and vocabulary
+    pipeline: int = 1  # stages, each with a run of layers
+    data: int = 1  # replicas, each with its own requests and cache
+    whole_experts: bool = False  # a stage's ranks, in all replicas, each hold some experts at full width
+    by_sequence: bool = False  # in a prefill, a tensor group's ranks each normalise some of the tokens
+    rank: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.tensor * self.pipeline * self.data
+
+    @property
+    def tensor_rank(self) -> int:
+        return self.rank % self.tensor
+
+    @property
+    def stage(self) -> int:
+        return self.rank // self.tensor % self.pipeline
+
+    @property
+    def replica(self) -> int:
+        return self.rank // (self.tensor * self.pipeline)
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.stage == self.pipeline - 1
+
+    def rank_of(self, replica: int, stage: int, tensor_rank: int) -> int:
+        return (replica * self.pipeline + stage) * self.tensor + tensor_rank
+
+    def every_rank(self) -> list["Split"]:
+        return [replace(self, rank=rank) for rank in range(self.size)]
+
+
+def share_of(count: int, index: int, parts: int) -> range:
+    """Part `index` of range(count), cut into runs whose lengths differ by at most one."""
+    return range(count * index // parts, count * (index + 1) // parts)
