@@ -108,6 +108,7 @@ RULES: dict[str, Callable[..., Cost]] = {
     "merge_attention": _nothing_more,
     "top_k_experts": _nothing_more,
     "group_by_expert": _nothing_more,
+    "resize": _nothing_more,
     "pack_patches": _nothing_more,
     "pool_patches": _nothing_more,
     "rotate_pairs": _rotate,

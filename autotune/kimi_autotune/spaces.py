@@ -53,6 +53,14 @@ def _pool(target: Target, shape: Shape, start: Tiles) -> Axes:
     }
 
 
+def _resample(target: Target, shape: Shape, start: Tiles) -> Axes:
+    return {"n": _powers(512, 4096), **_gpu_only(target, warps=(2, 4, 8))}
+
+
+def _transpose(target: Target, shape: Shape, start: Tiles) -> Axes:
+    return {"m": _powers(32, 128), "n": _powers(32, 128), **_gpu_only(target, warps=(4, 8))}
+
+
 def _absorb(target: Target, shape: Shape, start: Tiles) -> Axes:
     tile = {"m": _powers(16, 64, shape["tokens"]), "n": _powers(32, 512, shape["latent"])}
     return tile | _gpu_only(target, warps=(2, 4, 8))
@@ -139,6 +147,8 @@ SPACES: dict[str, Callable[[Target, Shape, Tiles], Axes]] = {
     "rotate_pairs": _rows("heads"),
     "gqa_rope_cache": _rows("heads"),
     "mla_rope_cache": _one_item,
+    "resample": _resample,
+    "transpose": _transpose,
     "pack_patches": _one_item,
     "pool_patches": _pool,
     "absorb": _absorb,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kimi_triton.engine.media import Media
 from kimi_triton.model import Model
+from kimi_triton.model.vision import resize_clip, upload
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,19 @@ class Encoder:
 
     def encode(self, media: Sequence[Media]) -> list[Tensor]:
         """Each one's [tokens, hidden], from one pass of the tower on this rank."""
-        return self._model.encode_media([each.frames for each in media])
+        model = self._model
+        clips = [
+            resize_clip(model.ops, each.frames, each.size, model.device)
+            for each in media
+            if each.frames is not None
+        ]
+        encoded = iter(model.encode_media(clips) if clips else ())
+        return [
+            next(encoded)
+            if each.embeddings is None
+            else upload(each.embeddings, model.device).to(model.dtype)
+            for each in media
+        ]
 
     def _shared_out(self, media: list[Media]) -> list[Tensor]:
         """Each rank of the tensor group encodes its share, which may be empty, and all get every result."""

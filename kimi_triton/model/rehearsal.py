@@ -16,6 +16,7 @@ from kimi_kernels.tiles import LAST_BUCKET
 from kimi_triton.config import ModelConfig
 from kimi_triton.model.batch import Batch, Prefills, PrefixChunk
 from kimi_triton.model.decoder import Model
+from kimi_triton.model.vision import resize_clip
 
 
 def distinct_layers(config: ModelConfig) -> ModelConfig:
@@ -107,6 +108,8 @@ def rehearse(
         prefills = [(page_size + 5, tokens - tokens // 4), (0, tokens // 4)]
         model(*made_up_step(model, page_size, prefills=[each for each in prefills if each[1]]))
     if (vision := model.config.vision) is not None:
+        yield "resize"
+        resize_clip(model.ops, made_up_clip(model, 64, frames=2), (61, 47), model.device)
         for patches in buckets(max_patches, least=vision.merge**2):
             yield f"image of {patches} patches"
             model.encode_media([made_up_clip(model, patches)])

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kimi_kernels import patch_grid
+from kimi_kernels import Backend, patch_grid
 from kimi_triton.config import VisionConfig
 from kimi_triton.model.layers import LayerNorm, Linear, Placement, Weight
 from kimi_triton.model.rotary import frequencies, grid_table
@@ -113,20 +113,39 @@ class Projector(nn.Module):
         return self.proj(patches.view(len(blocks), -1))
 
 
-def encode_clips(tower: VisionTower, projector: Projector, clips: Sequence[np.ndarray]) -> list[Tensor]:
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """On a CPU it shares the array's memory, so it is only to be read."""
+    shareable = array.flags.c_contiguous and array.flags.writeable and min(array.strides) >= 0
+    return torch.from_numpy(array if shareable else array.copy()).to(device)
+
+
+def resize_clip(
+    ops: Backend, frames: np.ndarray, size: tuple[int, int] | None, device: torch.device
+) -> Tensor:
+    """uint8 [frames, *size, 3] on the device. The full-size copy there is free again on return."""
+    clip = upload(frames, device)
+    return clip if size is None or size == frames.shape[1:3] else ops.resize(clip, *size)
+
+
+def encode_clips(
+    tower: VisionTower, projector: Projector, clips: Sequence[np.ndarray | Tensor]
+) -> list[Tensor]:
     """Each clip's [tokens, hidden] embeddings, from resized uint8 RGB [frames, height, width, 3]."""
     vision, like = tower.config, tower.patch_embed.pos_emb.weight
     for clip in clips:
-        if clip.dtype != np.uint8 or clip.shape[3:] != (3,) or not clip.size or len(clip) > vision.max_frames:
+        is_pixels = str(clip.dtype).endswith("uint8") and clip.shape[3:] == (3,) and all(clip.shape)
+        if not is_pixels or len(clip) > vision.max_frames:
             raise ValueError(
                 f"A clip must be uint8 [1 to {vision.max_frames} frames, height, width, 3], "
                 f"not {clip.dtype} {list(clip.shape)}."
             )
     if not clips:
         return []
-    patch, merge, sizes = vision.patch_size, vision.merge, [clip.shape[:3] for clip in clips]
+    patch, merge, sizes = vision.patch_size, vision.merge, [tuple(clip.shape[:3]) for clip in clips]
     grids = [(frames, *patch_grid(height, width, patch, merge)) for frames, height, width in sizes]
-    pixels = torch.from_numpy(np.concatenate([clip.ravel() for clip in clips])).to(like.device)
+    pixels = torch.cat(
+        [(clip if isinstance(clip, Tensor) else upload(clip, like.device)).flatten() for clip in clips]
+    )
     patches = tower.ops.pack_patches(pixels, sizes, patch, merge, vision.mean, vision.std, like.dtype)
     tokens = projector(tower(patches, grids))
     return list(tokens.split([rows * columns // merge**2 for _, rows, columns in grids]))

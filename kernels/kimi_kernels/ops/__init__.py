@@ -15,6 +15,7 @@ from kimi_kernels.ops.grouping import group_by_expert
 from kimi_kernels.ops.merge import merge_attention
 from kimi_kernels.ops.norm import layer_norm, rms_norm
 from kimi_kernels.ops.patches import pack_patches, pool_patches
+from kimi_kernels.ops.resize import resize
 from kimi_kernels.ops.rope import gqa_rope_cache, mla_rope_cache, rotate_pairs
 from kimi_kernels.ops.routing import route, top_k_experts
 
@@ -35,6 +36,7 @@ __all__ = [
     "moe",
     "pack_patches",
     "pool_patches",
+    "resize",
     "rms_norm",
     "rotate_pairs",
     "route",

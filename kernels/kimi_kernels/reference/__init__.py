@@ -18,6 +18,7 @@ from kimi_kernels.reference.attention import (
 from kimi_kernels.reference.experts import int4_layout, moe, swiglu
 from kimi_kernels.reference.norm import layer_norm, rms_norm
 from kimi_kernels.reference.patches import pack_patches, pool_patches
+from kimi_kernels.reference.resize import resize
 from kimi_kernels.reference.rope import gqa_rope_cache, mla_rope_cache, rotate_pairs
 from kimi_kernels.reference.routing import group_by_expert, route, top_k_experts
 
@@ -38,6 +39,7 @@ __all__ = [
     "moe",
     "pack_patches",
     "pool_patches",
+    "resize",
     "rms_norm",
     "rotate_pairs",
     "route",
