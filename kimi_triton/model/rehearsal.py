@@ -67,7 +67,7 @@ def made_up_step(
     query_starts = ints([0, *accumulate(new for _, new in prefills)])
     positions = np.concatenate([np.arange(*span) for span in spans]) % model.config.max_positions
     batch = Batch(
-        token_ids=ints(random.integers(model.config.vocab_rows, size=len(positions))),
+        token_ids=ints(random.integers(model.config.vocab_rows, size=len(positions))).to(model.device),
         positions=ints(positions),
         slots=ints(np.concatenate([slots(request, *span) for request, span in enumerate(spans)])),
         num_decode_tokens=first,
