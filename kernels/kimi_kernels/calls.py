@@ -3,19 +3,30 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from kimi_kernels import reference
 from kimi_kernels.backend import Backend
 
 # The most that a row may differ from its twin's, as a share of its size: some roundings, never a wrong term.
-TOLERANCE = {torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+TOLERANCE = {torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2, torch.uint8: 0.0}
 WRITTEN_ARGUMENT = {"rotate_pairs": "x", "mla_rope_cache": "cache", "gqa_rope_cache": "cache"}
 NEAR_TIE = 1e-4  # router scores this close may rank either way
+
+
+class _WipedAllocations(TorchFunctionMode):
+    """An allocator hands back the last run's right answer, which would hide a kernel that skips a write."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in (Tensor.new_empty, torch.empty, torch.empty_like):
+            result.fill_(torch.nan if result.is_floating_point() else 0)  # 0 is safe as an index
+        return result
 
 
 @dataclass(frozen=True)
@@ -32,7 +43,17 @@ class Call:
 
     def mismatch(self, expected: list[Tensor]) -> str | None:
         """Run the call, leaving its arguments as they were, and say how it differs from `expected`, if it does."""
-        return self.difference(self._results(self.function), expected)
+        with _WipedAllocations():
+            results = self._results(self.function)
+        return self.difference(results, expected)
+
+    def on_a_copy(self) -> "Call":
+        """The same call, with its own copy of any argument that it writes."""
+        if (name := WRITTEN_ARGUMENT.get(self.name)) is None:
+            return self
+        original = self.arguments[name]  # the copy keeps its strides, and so its compiled variant
+        copy = original.new_empty_strided(original.shape, original.stride()).copy_(original)
+        return replace(self, arguments=self.arguments | {name: copy})
 
     def difference(self, results: list[Tensor], expected: list[Tensor]) -> str | None:
         if self.name in ("route", "top_k_experts"):
@@ -47,11 +68,8 @@ class Call:
 
     def _results(self, function: Callable[..., Any]) -> list[Tensor]:
         """What the call returns, and then what it writes."""
-        arguments, written = self.arguments, []
-        if name := WRITTEN_ARGUMENT.get(self.name):
-            original = arguments[name]  # the copy keeps its strides, and so its compiled variant
-            written = [original.new_empty_strided(original.shape, original.stride()).copy_(original)]
-            arguments = arguments | {name: written[0]}
+        arguments = self.on_a_copy().arguments
+        written = [arguments[WRITTEN_ARGUMENT[self.name]]] if self.name in WRITTEN_ARGUMENT else []
         returned = function(**arguments)
         results = returned if isinstance(returned, tuple) else (returned,)
         return [each for each in results if each is not None] + written

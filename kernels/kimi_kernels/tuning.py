@@ -76,9 +76,9 @@ def read_table(path: Path, target: Target) -> dict[Key, Entry]:
     for number, each in enumerate(document["entries"], start=1):
         if fault := _fault_in(each):
             raise TableError(f"entry {number} of {path} {fault}")
-    fields = ("operation", "dtype", "shape", "tiles")
     entries = (
-        Entry(*(each[name] for name in fields), each.get("search", {})) for each in document["entries"]
+        Entry(each["operation"], each["dtype"], each["shape"], each["tiles"], each.get("search", {}))
+        for each in document["entries"]
     )
     return {entry.key: entry for entry in entries}
 
