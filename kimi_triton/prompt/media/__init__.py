@@ -1,0 +1,17 @@
+"""From the image, video and embedding parts of a request to `Media` records. See docs/media.md."""
+
+from kimi_triton.prompt.media.loader import MediaLoader, load_media_loader
+from kimi_triton.prompt.media.options import MediaOptions
+from kimi_triton.prompt.media.parts import PART_TYPES, MediaPart, read_part
+from kimi_triton.prompt.media.placing import place_media, write_clips
+
+__all__ = [
+    "PART_TYPES",
+    "MediaLoader",
+    "MediaOptions",
+    "MediaPart",
+    "load_media_loader",
+    "place_media",
+    "read_part",
+    "write_clips",
+]

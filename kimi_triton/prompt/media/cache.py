@@ -1,0 +1,63 @@
+"""Decoded media, kept by content. A chat sends every one of its pictures again with each turn."""
+
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass, replace
+
+import numpy as np
+from PIL import Image
+
+from kimi_triton.engine.media import Media
+from kimi_triton.prompt.media.images import resize, to_array
+from kimi_triton.prompt.media.parts import MediaFile
+
+_ENTRY_BYTES = 1024  # what a clip takes beside its arrays
+
+
+@dataclass(frozen=True)
+class DecodedFile(MediaFile):
+    clips: list[Media]
+    labels: tuple[str, ...]
+    clip_tokens: int = 0
+    large_pixels: int = 0
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(_ENTRY_BYTES + clip.content.nbytes for clip in self.clips)
+
+    def decode(self, shrink: bool) -> list[Media]:
+        return [_shrunk(clip) for clip in self.clips] if shrink else self.clips
+
+
+def _shrunk(clip: Media) -> Media:
+    if clip.frames is None or clip.size is None or clip.size == clip.frames.shape[1:3]:
+        return clip
+    height, width = clip.size
+    frames = [to_array(resize(Image.fromarray(frame), width, height)) for frame in clip.frames]
+    return replace(clip, frames=np.stack(frames))
+
+
+class MediaCache:
+    """Drops what was used longest ago. Safe to call from several threads."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity, self.num_bytes = capacity, 0
+        self._files: OrderedDict[bytes, DecodedFile] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: bytes) -> DecodedFile | None:
+        with self._lock:
+            if key in self._files:
+                self._files.move_to_end(key)
+            return self._files.get(key)
+
+    def put(self, key: bytes, file: DecodedFile) -> None:
+        if file.num_bytes > self._capacity:
+            return
+        with self._lock:
+            if (former := self._files.pop(key, None)) is not None:
+                self.num_bytes -= former.num_bytes
+            self._files[key] = file
+            self.num_bytes += file.num_bytes
+            while self.num_bytes > self._capacity:
+                self.num_bytes -= self._files.popitem(last=False)[1].num_bytes

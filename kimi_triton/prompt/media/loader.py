@@ -1,0 +1,153 @@
+"""Opens a request's media, within the limits, and decodes what the cache lacks."""
+
+import hashlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from kimi_triton.config import ModelConfig
+from kimi_triton.engine.media import Media
+from kimi_triton.errors import RequestError
+from kimi_triton.prompt.media.cache import DecodedFile, MediaCache
+from kimi_triton.prompt.media.embeddings import EmbeddingsFile
+from kimi_triton.prompt.media.images import ImageFile
+from kimi_triton.prompt.media.options import KINDS, MediaOptions
+from kimi_triton.prompt.media.parts import MediaFile, MediaPart, Sampling, read_request_sampling
+from kimi_triton.prompt.media.rules import ImageRule, VideoRule, load_rules
+from kimi_triton.prompt.media.sources import read_source, scheme_of
+from kimi_triton.prompt.media.video import VideoFile
+
+# Of one prompt's pixels, this many reach the device at full size: five phone photos. The rest are resized as
+# they are decoded, to the same bits, which bounds what a request holds on the host and on the device.
+DEVICE_PIXELS = 1 << 26
+DOWNLOADS_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class OpenMedia:
+    part: MediaPart
+    file: MediaFile
+    cache_key: bytes
+    digest: bytes = b""  # of the file and its sampling; a cached file's clips have theirs
+    num_bytes: int = 0
+
+
+class MediaLoader:
+    """Safe to call from several threads."""
+
+    def __init__(
+        self,
+        token_id: int,
+        hidden_size: int,
+        image_rule: ImageRule | None,
+        video_rule: VideoRule | None = None,
+        options: MediaOptions | None = None,
+    ) -> None:
+        self.token_id, self.hidden_size = token_id, hidden_size
+        self.image_rule, self.video_rule = image_rule, video_rule
+        self.options = options or MediaOptions()
+        self.cache = MediaCache(self.options.cache_bytes)
+
+    def open(
+        self, parts: Sequence[MediaPart], max_model_len: int | None = None, media_io_kwargs: Any = None
+    ) -> list[OpenMedia]:
+        """Read every part's header. No pixel is decoded, and reading stops once a limit is passed."""
+        self._check(parts)
+        sampling = read_request_sampling(media_io_kwargs).over(self.options.sampling)
+        parts = [
+            replace(part, sampling=part.sampling.over(sampling) if part.kind == "video" else Sampling())
+            for part in parts
+        ]
+        max_bytes = 2 * max(self.options.limits(kind).max_bytes for kind in KINDS)
+        opened: list[OpenMedia] = []
+        num_tokens = num_bytes = 0
+        with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:  # which starts no thread until it has work
+            for first in range(0, len(parts), DOWNLOADS_AT_ONCE):
+                batch = parts[first : first + DOWNLOADS_AT_ONCE]
+                downloads = sum(scheme_of(part) in ("http", "https") for part in batch)
+                for each in pool.map(self._open, batch) if downloads > 1 else map(self._open, batch):
+                    opened.append(each)
+                    num_tokens, num_bytes = num_tokens + each.file.num_tokens, num_bytes + each.num_bytes
+                    if max_model_len is not None and num_tokens > max_model_len:
+                        raise too_long(each, num_tokens, max_model_len)
+                    if num_bytes > max_bytes:
+                        raise each.part.error(f"takes the prompt's files past the limit of {max_bytes} bytes")
+        return opened
+
+    def decode(self, opened: Sequence[OpenMedia]) -> list[Media]:
+        """Every clip in order, placed at 0."""
+        clips, room = [], DEVICE_PIXELS
+        for each in opened:
+            file = self.cache.get(each.cache_key) or each.file
+            shrink = file.large_pixels > room
+            room -= 0 if shrink else file.large_pixels
+            if shrink or not isinstance(file, DecodedFile):
+                decoded = [
+                    replace(clip, digest=clip.digest or each.digest + index.to_bytes(4))
+                    for index, clip in enumerate(file.decode(shrink))
+                ]
+                file = DecodedFile(decoded, file.labels, file.clip_tokens, 0 if shrink else file.large_pixels)
+                self.cache.put(each.cache_key, file)
+            clips += file.decode(shrink=False)
+        return clips
+
+    def _check(self, parts: Sequence[MediaPart]) -> None:
+        for kind in KINDS:
+            most, given = self.options.limits(kind).count, [part for part in parts if part.kind == kind]
+            if len(given) > most:
+                raise given[most].error(f"is {kind} {most + 1}, and --limit-mm-per-prompt allows {most}")
+        for part in parts:
+            if self.image_rule is None:
+                raise part.error("needs the sizes in preprocessor_config.json, which this checkpoint lacks")
+            if part.kind == "video" and self.video_rule is None:
+                raise part.error("is a video, and this model takes only images")
+            if part.type == "image_embeds" and not self.options.accept_embeddings:
+                raise part.error("holds embeddings, and the server was started without --enable-mm-embeds")
+
+    def _open(self, part: MediaPart) -> OpenMedia:
+        """A data URL is looked up as it stands. What any other URL leads to can change, so it is read first."""
+        key = None
+        if scheme_of(part) == "data":
+            key = _digest(part, b"url", part.source.encode(errors="surrogatepass"))
+            if cached := self.cache.get(key):
+                return OpenMedia(part, cached, key)
+        data = read_source(part, self.options)
+        digest = _digest(part, b"file", data)
+        key = key or digest
+        return OpenMedia(part, self.cache.get(key) or self._read_header(part, data), key, digest, len(data))
+
+    def _read_header(self, part: MediaPart, data: bytes) -> MediaFile:
+        assert self.image_rule is not None
+        if not data:
+            raise part.error("is empty")
+        if part.type == "image_embeds":
+            return EmbeddingsFile(part, data, self.image_rule.merge, self.hidden_size)
+        if part.type == "image_url":
+            return ImageFile(part, data, self.image_rule, self.options.image.max_pixels)
+        assert self.video_rule is not None
+        return VideoFile(part, data, self.video_rule, self.options.video)
+
+
+def _digest(part: MediaPart, form: bytes, content: bytes) -> bytes:
+    digest = hashlib.sha256(repr((form, part.type, part.sampling)).encode())
+    digest.update(content)
+    return digest.digest()
+
+
+def too_long(media: OpenMedia, length: int, max_model_len: int) -> RequestError:
+    advice = "; send a shorter video, or lower its fps" if media.part.kind == "video" else ""
+    return media.part.error(
+        f"needs {media.file.num_tokens} tokens, which makes the prompt at least {length} tokens long, "
+        f"and the limit is {max_model_len}{advice}"
+    )
+
+
+def load_media_loader(
+    folder: Path, config: ModelConfig, options: MediaOptions | None = None
+) -> MediaLoader | None:
+    """None for a text model."""
+    if config.vision is None or config.media_token_id is None:
+        return None
+    return MediaLoader(config.media_token_id, config.hidden_size, *load_rules(folder, config.vision), options)

@@ -1,0 +1,119 @@
+"""What the operator allows: where media may come from, and how much of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from kimi_triton.errors import RequestError, StartupError
+from kimi_triton.prompt.media.parts import Sampling, is_positive, read_sampling
+from kimi_triton.settings import Settings
+
+KINDS = ("image", "video")
+DEFAULT_COUNT = 999  # of each kind in a prompt, as in vLLM
+_LIMIT_NAMES = {
+    "image": ("max_bytes", "max_pixels", "timeout"),
+    "video": ("max_bytes", "max_pixels", "timeout", "max_frames"),
+}
+
+
+@dataclass(frozen=True)
+class FileLimits:
+    max_bytes: int
+    max_pixels: int  # in one frame
+    timeout: float  # seconds for a download, with its redirects
+    max_frames: int = 1  # in the file, sampled or not
+    count: int = DEFAULT_COUNT
+
+
+@dataclass(frozen=True)
+class MediaOptions:
+    image: FileLimits = FileLimits(max_bytes=128 << 20, max_pixels=250_000_000, timeout=10)
+    video: FileLimits = FileLimits(
+        max_bytes=512 << 20, max_pixels=8192 * 4352, timeout=60, max_frames=108_000
+    )
+    sampling: Sampling = field(default_factory=Sampling)
+    local_folder: Path | None = None  # with links resolved
+    domains: frozenset[str] = frozenset()  # empty allows every public host
+    accept_embeddings: bool = False
+    cache_bytes: int = 1 << 30
+
+    def limits(self, kind: str) -> FileLimits:
+        return self.video if kind == "video" else self.image
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> Self:
+        counts = _by_kind(settings.limit_mm_per_prompt, "--limit-mm-per-prompt")
+        reading = _by_kind(settings.media_io_kwargs, "--media-io-kwargs")
+        image, video = (
+            replace(getattr(cls, kind), count=_read_count(counts, kind), **_read_limits(reading, kind))
+            for kind in KINDS
+        )
+        try:
+            sampling = read_sampling(reading.get("video", {}), "--media-io-kwargs: video")
+        except RequestError as error:
+            raise StartupError(str(error)) from None
+        return cls(
+            image,
+            video,
+            sampling,
+            _read_folder(settings.allowed_local_media_path),
+            frozenset(map(_read_domain, settings.allowed_media_domains or ())),
+            settings.enable_mm_embeds,
+            int(settings.mm_processor_cache_gb * 2**30),
+        )
+
+
+def plain_host(host: str) -> str:
+    """One spelling for each name. Raises UnicodeError for what is not a name."""
+    return host.strip("[]").rstrip(".").encode("idna").decode().lower()
+
+
+def _by_kind(given: Mapping[str, Any] | None, flag: str) -> dict[str, Any]:
+    # vLLM's name for Kimi's images and clips together
+    values = dict(given or {})
+    if flag == "--limit-mm-per-prompt" and "vision_chunk" in values:
+        values = dict.fromkeys(KINDS, values.pop("vision_chunk")) | values
+    if unknown := [kind for kind, value in values.items() if kind not in KINDS and value != 0]:
+        raise StartupError(f"{flag} names {unknown[0]!r}; the kinds of media are image and video.")
+    return values
+
+
+def _read_count(counts: Mapping[str, Any], kind: str) -> int:
+    count = counts.get(kind, DEFAULT_COUNT)
+    if isinstance(count, Mapping) and count.keys() == {"count"}:
+        count = count["count"]
+    if type(count) is not int or count < 0:
+        raise StartupError(f"--limit-mm-per-prompt: {kind} must be a count, not {count!r}.")
+    return count
+
+
+def _read_limits(reading: Mapping[str, Any], kind: str) -> dict[str, Any]:
+    given = reading.get(kind, {})
+    known = _LIMIT_NAMES[kind] + (("fps", "num_frames") if kind == "video" else ())
+    if not isinstance(given, Mapping) or given.keys() - set(known):
+        raise StartupError(f"--media-io-kwargs: {kind} takes {', '.join(known)}, not {given!r}.")
+    limits = {name: given[name] for name in _LIMIT_NAMES[kind] if name in given}
+    for name, value in limits.items():
+        if not is_positive(value) or (name == "timeout" and value > 86_400):
+            most = ", at most 86400" if name == "timeout" else ""
+            raise StartupError(f"--media-io-kwargs: {kind}.{name} must be positive{most}, not {value!r}.")
+    return {name: value if name == "timeout" else int(value) for name, value in limits.items()}
+
+
+def _read_folder(name: str | None) -> Path | None:
+    if not name:
+        return None
+    folder = Path(name).expanduser().resolve()
+    if not folder.is_dir():
+        raise StartupError(f"--allowed-local-media-path must be a folder, and {name} is not one.")
+    return folder
+
+
+def _read_domain(name: Any) -> str:
+    try:
+        if isinstance(name, str) and name and not set(name) & set("/*, ") and name.count(":") != 1:
+            return plain_host(name)
+    except UnicodeError:
+        pass
+    raise StartupError(f"--allowed-media-domains takes host names such as example.com, not {name!r}.")

@@ -1,0 +1,227 @@
+"""Each form of a file against its clean twin. Patches are a function of the pixels compared here."""
+
+import struct
+import subprocess
+import sys
+import zlib
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image, features
+
+from kimi_triton.errors import RequestError
+from kimi_triton.prompt.media.rules import ImageRule
+from tests.media.support import (
+    as_url,
+    final_pixels,
+    image_part,
+    load,
+    make_loader,
+    open_parts,
+    picture,
+    saved,
+)
+
+PIXELS = picture()
+PICTURE = Image.fromarray(PIXELS)
+GREY = PIXELS[..., 0] // 2 + PIXELS[..., 1] // 3
+SHRINKING = ImageRule(14, 2, max_patches=6, max_patches_per_side=512)
+LOSSY_ERROR = 2.0  # levels of 255, on average. A mirrored or turned picture is over 40 away.
+
+
+def decode(data, rule=SHRINKING):
+    (media,) = load(make_loader(rule), image_part(data))
+    return final_pixels(media)[0].astype(int)
+
+
+def clean(pixels):
+    image = Image.fromarray(pixels).convert("RGB")
+    return np.asarray(image.resize(SHRINKING.fit(*image.size), Image.Resampling.BICUBIC))
+
+
+def png(width, height, depth, colour_type, rows, *chunks):
+    """Pillow writes neither 16-bit colour nor a header without its pixels."""
+    header = struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0)
+    pixels = zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows))
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
+        for name, body in ((b"IHDR", header), *chunks, (b"IDAT", pixels), (b"IEND", b""))
+    )
+
+
+def require(file_format):
+    if file_format == "HEIF":
+        pytest.importorskip("pillow_heif").register_heif_opener()
+    if file_format == "AVIF" and "avif" not in features.get_supported_modules():
+        pytest.skip("needs Pillow with AVIF")
+
+
+def deep(pixels):
+    return (pixels.astype(np.uint16) * 257).astype(">u2")
+
+
+PALETTE = PICTURE.quantize(200)
+EXACT = {
+    "png": (saved(PICTURE), PIXELS),
+    "opaque alpha": (saved(PICTURE.convert("RGBA")), PIXELS),
+    "16-bit colour": (png(80, 48, 16, 2, deep(PIXELS)), PIXELS),
+    "webp": (saved(PICTURE, "WEBP", lossless=True), PIXELS),
+    "bmp": (saved(PICTURE, "BMP"), PIXELS),
+    "tiff": (saved(PICTURE, "TIFF", compression="tiff_lzw"), PIXELS),
+    "cmyk tiff": (saved(PICTURE.convert("CMYK"), "TIFF"), PIXELS),
+    "two pages": (saved(PICTURE, "TIFF", save_all=True, append_images=[PICTURE.rotate(90)]), PIXELS),
+    "palette": (saved(PALETTE), np.asarray(PALETTE.convert("RGB"))),
+    "gif": (
+        saved(PALETTE, "GIF", save_all=True, append_images=[PALETTE.rotate(9)]),
+        np.asarray(PALETTE.convert("RGB")),
+    ),
+    "grey": (saved(GREY), GREY),
+    "16-bit grey": (png(80, 48, 16, 0, deep(GREY)), GREY),
+    "16-bit tiff": (saved(deep(GREY), "TIFF"), GREY),
+    "float tiff": (saved(GREY.astype(np.float32) / 255, "TIFF"), GREY),
+    "fax": (saved(GREY > 90, "TIFF", compression="group4"), 255 * (GREY > 90).astype(np.uint8)),
+}
+
+
+@pytest.mark.parametrize("form", EXACT)
+def test_lossless_forms_are_exact(form):
+    data, pixels = EXACT[form]
+    np.testing.assert_array_equal(decode(data), clean(pixels))
+
+
+@pytest.mark.parametrize(
+    ("file_format", "mode", "options"),
+    [
+        ("JPEG", "RGB", {}),
+        ("JPEG", "RGB", {"progressive": True}),
+        ("JPEG", "CMYK", {}),
+        ("JPEG", "RGB", {"exif": b"Exif\0\0MM\0*\xff\xff\xff\xffdamaged"}),
+        ("MPO", "RGB", {"save_all": True, "append_images": [PICTURE.rotate(90)]}),
+        ("WEBP", "RGB", {}),
+        ("AVIF", "RGB", {}),
+        ("HEIF", "RGB", {}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+def test_lossy_forms_are_close(file_format, mode, options):
+    require(file_format)
+    error = np.abs(decode(saved(PICTURE.convert(mode), file_format, quality=92, **options)) - clean(PIXELS))
+    print(f"\n{file_format} {mode}: mean error {error.mean():.2f}, worst {error.max()}")
+    assert error.mean() < LOSSY_ERROR
+
+
+STORED_AS = {  # what a camera writes for each EXIF orientation of an upright scene
+    1: PIXELS,
+    2: PIXELS[:, ::-1],
+    3: PIXELS[::-1, ::-1],
+    4: PIXELS[::-1],
+    5: PIXELS.swapaxes(0, 1),
+    6: np.rot90(PIXELS),
+    7: PIXELS[::-1, ::-1].swapaxes(0, 1),
+    8: np.rot90(PIXELS, -1),
+}
+
+
+@pytest.mark.parametrize("file_format", ["PNG", "TIFF", "JPEG", "WEBP", "AVIF", "HEIF"])
+def test_every_orientation_comes_upright(file_format):
+    require(file_format)
+    options = {} if file_format in ("PNG", "TIFF") else {"quality": 92}
+    for orientation, stored in STORED_AS.items():
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = orientation
+        error = np.abs(decode(saved(stored, file_format, exif=exif.tobytes(), **options)) - clean(PIXELS))
+        assert error.mean() <= (LOSSY_ERROR if options else 0), orientation
+
+
+def test_transparency_is_over_white():
+    alpha = PIXELS[::-1, :, 1:2]
+    blended = np.round(PIXELS * (alpha / 255) + 255.0 - alpha).astype(np.uint8)
+    np.testing.assert_array_equal(decode(saved(np.dstack((PIXELS, alpha)))), clean(blended))
+    level = int(GREY[20, 30])
+    keyed = clean(np.where(level == GREY, 255, GREY).astype(np.uint8))
+    for data in (
+        saved(np.dstack((GREY, 255 * (level != GREY).astype(np.uint8)))),
+        saved(GREY, transparency=level),
+        saved(Image.fromarray(GREY).convert("P"), transparency=level),
+        saved(GREY, "GIF", transparency=level, optimize=False),
+        png(80, 48, 16, 0, deep(GREY), (b"tRNS", struct.pack(">H", level * 257))),
+    ):
+        np.testing.assert_array_equal(decode(data), keyed)
+
+
+@pytest.mark.parametrize(
+    ("size", "resized", "tokens"), [((1, 1), (1, 1), 1), ((100, 10000), (71, 7168), 768)]
+)
+def test_extreme_sizes(size, resized, tokens):
+    (media,) = load(make_loader(), image_part(saved(picture(*size))))
+    assert (final_pixels(media).shape[1:3], media.num_tokens) == (resized, tokens)
+
+
+def test_other_spellings_of_a_data_url():
+    noise = np.random.default_rng(0).integers(
+        256, size=(300, 301, 3), dtype=np.uint8
+    )  # several runs of digits
+    payload = as_url(saved(noise) + b"\0").split(",")[1]
+    wrapped = "\r\n".join(payload[start : start + 76] for start in range(0, len(payload), 76))
+    url_safe = payload.replace("+", "-").replace("/", "_")
+    spellings = [payload, wrapped, payload.rstrip("="), url_safe, payload.replace("+", "%2B")]
+    urls = [f"data:image/jpeg;base64,{digits}" for digits in spellings] + [
+        f" DATA:;charset=x;BASE64,{payload}\n"
+    ]
+    media = load(make_loader(), *map(image_part, urls))
+    assert all(np.array_equal(each.frames[0], noise) for each in media)
+    assert len({each.key for each in media}) == 1
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("picture.png", "must be a data URL"),
+        ("data:image/png;base64,é!", "not valid base64"),
+        ("data:image/png;base64,\ud800", "not valid base64"),
+        (b"", "is empty"),
+        (b"<svg></svg>", "not an image"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n", "not an image"),
+        (saved(GREY.astype(np.int32), "TIFF"), "32-bit samples"),
+        (png(100_001, 1, 8, 0, []), "a side must have"),
+        (png(16000, 16000, 8, 2, []), "limit of 250000000 pixels"),
+        (png(60000, 60000, 8, 2, []), "limit of 250000000 pixels"),
+    ],
+    ids=range(10),
+)
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_a_bad_image_names_its_part_and_the_cause(data, cause):
+    with pytest.raises(RequestError, match=f"^part 0 .*{cause}") as caught:
+        decode(data)
+    assert caught.value.param == "part 0"
+
+
+@pytest.mark.parametrize("file_format", ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_truncated_image_is_refused(file_format):
+    require(file_format)
+    data = saved(PICTURE, file_format)
+    for length in (20, len(data) // 2, len(data) * 9 // 10):
+        with pytest.raises(RequestError, match=r"^part 0 .*truncated"):
+            decode(data[:length])
+
+
+def test_a_200_megapixel_photo_passes_the_header_check():
+    (opened,) = open_parts(make_loader(), image_part(png(16320, 12240, 8, 2, [])))
+    assert opened.file.num_tokens == 4144
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")
+def test_an_image_past_the_limit_is_refused_under_a_memory_cap():
+    """The file is whole, and would take 3.6 GB as RGB."""
+    program = """
+import resource, sys
+resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
+from kimi_triton.prompt.media import MediaLoader, MediaPart
+from kimi_triton.prompt.media.rules import ImageRule
+loader = MediaLoader(0, 8, ImageRule(14, 2, 16384, 512))
+loader.decode(loader.open([MediaPart("image_url", sys.stdin.read(), "the part")]))
+"""
+    url = as_url(png(30000, 30000, 1, 0, [np.zeros(3750, np.uint8)] * 30000))
+    result = subprocess.run([sys.executable, "-c", program], input=url, capture_output=True, text=True)
+    assert result.stderr.endswith("RequestError: the part has more than the limit of 250000000 pixels.\n")
