@@ -8,7 +8,7 @@ from kimi_triton.errors import RequestError
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content", "reasoning")
-_KIND_NAMES: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
+_KIND_NAMES: dict[type, str] = {str: "a string", list: "a list", dict: "an object", bool: "true or false"}
 
 
 @dataclass(frozen=True)
@@ -29,34 +29,60 @@ class ImagePart:
     where: str  # its place in the request, for error messages
 
 
+@dataclass(frozen=True)
+class VideoPart:
+    url: str
+    where: str
+
+
+MediaPart = ImagePart | VideoPart
+_MEDIA_KINDS: dict[str, type[MediaPart]] = {"image_url": ImagePart, "video_url": VideoPart}
+
+
 def _expect(value: Any, kind: type, where: str) -> Any:
     if not isinstance(value, kind):
         raise RequestError(f"{where} must be {_KIND_NAMES[kind]}.", where)
     return value
 
 
-def tidy_messages(messages: Sequence[Mapping[str, Any]]) -> tuple[list[dict[str, Any]], list[ImagePart]]:
-    """Check the messages and lift out their images, in order.
+def tidy_messages(messages: Sequence[Mapping[str, Any]]) -> tuple[list[dict[str, Any]], list[MediaPart]]:
+    """Check the messages and lift out their images and videos, in order. Any role may have them.
 
-    Null fields are dropped, since templates print them as "None". Content without an image becomes one
+    Null fields are dropped, since templates print them as "None". Content without media becomes one
     string, since many templates take nothing else.
     """
     if not messages:
         raise RequestError("messages must hold at least one message.", "messages")
-    images: list[ImagePart] = []
-    return [_tidy_message(each, f"messages[{n}]", images) for n, each in enumerate(messages)], images
+    media: list[MediaPart] = []
+    return [_tidy_message(each, f"messages[{n}]", media) for n, each in enumerate(messages)], media
 
 
-def _tidy_message(message: Mapping[str, Any], where: str, images: list[ImagePart]) -> dict[str, Any]:
+def is_continued(chat: ChatPrompt) -> bool:
+    """Whether the model is to go on with the last message. The messages must have passed `tidy_messages`."""
+    last = len(chat.messages) - 1
+    for index, message in enumerate(chat.messages):
+        where = f"messages[{index}].partial"
+        if message.get("partial") is not None and _expect(message["partial"], bool, where) and index < last:
+            raise RequestError(f"{where} is set, and only the last message can be continued.", where)
+    final = chat.messages[last]
+    continued = bool(chat.continue_final_message or final.get("partial"))
+    if continued and (final["role"] != "assistant" or final.get("tool_calls")):
+        raise RequestError(
+            "Only an assistant message without tool calls can be continued.", f"messages[{last}]"
+        )
+    return continued
+
+
+def _tidy_message(message: Mapping[str, Any], where: str, media: list[MediaPart]) -> dict[str, Any]:
     given = {key: value for key, value in _expect(message, dict, where).items() if value is not None}
     role = _expect(given.get("role"), str, f"{where}.role")
     if role not in _ROLES:
         raise RequestError(f"{where}.role must be one of {', '.join(_ROLES)}.", f"{where}.role")
-    for key in ("partial", "function_call", "audio"):
+    for key in ("function_call", "audio"):
         if given.get(key):
             raise RequestError(f"{where}.{key} is not supported.", f"{where}.{key}")
     tidy = {key: _expect(given[key], str, f"{where}.{key}") for key in _TEXT_FIELDS if key in given}
-    tidy |= {"role": _ROLES[role], "content": _tidy_content(given.get("content", ""), where, images)}
+    tidy |= {"role": _ROLES[role], "content": _tidy_content(given.get("content", ""), where, media)}
     if role == "tool":
         _expect(given.get("tool_call_id"), str, f"{where}.tool_call_id")
     if role != "assistant" and "content" not in message:
@@ -66,11 +92,13 @@ def _tidy_message(message: Mapping[str, Any], where: str, images: list[ImagePart
     if reasoning:
         tidy |= {"reasoning": reasoning, "reasoning_content": reasoning}
     if calls := _expect(given.get("tool_calls", []), list, f"{where}.tool_calls"):
+        if role != "assistant":
+            raise RequestError(f"{where} has tool_calls, and is not the assistant's.", f"{where}.tool_calls")
         tidy["tool_calls"] = [_tidy_call(call, f"{where}.tool_calls[{n}]") for n, call in enumerate(calls)]
     return tidy
 
 
-def _tidy_content(content: Any, message: str, images: list[ImagePart]) -> str | list[dict[str, str]]:
+def _tidy_content(content: Any, message: str, media: list[MediaPart]) -> str | list[dict[str, str]]:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
@@ -79,16 +107,16 @@ def _tidy_content(content: Any, message: str, images: list[ImagePart]) -> str | 
     for index, part in enumerate(content):
         where = f"{message}.content[{index}]"
         kind = _expect(_expect(part, dict, where).get("type"), str, f"{where}.type")
-        if kind == "text":
-            parts.append({"type": "text", "text": _expect(part.get("text"), str, f"{where}.text")})
-        elif kind == "image_url":
-            source = part.get("image_url")
+        if kind in ("text", "refusal"):
+            parts.append({"type": "text", "text": _expect(part.get(kind), str, f"{where}.{kind}")})
+        elif kind in _MEDIA_KINDS:
+            source = part.get(kind)
             url = source.get("url") if isinstance(source, dict) else source
-            images.append(ImagePart(_expect(url, str, f"{where}.image_url.url"), where))
-            parts.append({"type": "image"})
+            media.append(_MEDIA_KINDS[kind](_expect(url, str, f"{where}.{kind}.url"), where))
+            parts.append({"type": kind.removesuffix("_url")})
         else:
             raise RequestError(
-                f"{where} has type {kind!r}; the supported ones are text and image_url.", where
+                f"{where} has type {kind!r}; the supported ones are text, image_url and video_url.", where
             )
     if all(part["type"] == "text" for part in parts):
         return "".join(part["text"] for part in parts)
@@ -96,6 +124,7 @@ def _tidy_content(content: Any, message: str, images: list[ImagePart]) -> str | 
 
 
 def _tidy_call(call: Any, where: str) -> dict[str, Any]:
+    """The arguments are never parsed: a model that once wrote bad JSON must be able to read the complaint."""
     function = _expect(_expect(call, dict, where).get("function"), dict, f"{where}.function")
     name = _expect(function.get("name"), str, f"{where}.function.name")
     return {
@@ -111,7 +140,10 @@ def check_tools(tools: Sequence[Mapping[str, Any]]) -> None:
         if _expect(tool, dict, where).get("type") != "function":
             raise RequestError(f'{where}.type must be "function".', f"{where}.type")
         function = _expect(tool.get("function"), dict, f"{where}.function")
-        _expect(function.get("name"), str, f"{where}.function.name")
-        if function.get("strict"):
-            message = f"{where}.function.strict is not supported: arguments are not held to the schema."
-            raise RequestError(message, f"{where}.function.strict")
+        name = _expect(function.get("name"), str, f"{where}.function.name")
+        if not name or name != name.strip() or not name.isprintable():  # a reply could not give it back
+            message = f"{where}.function.name must be printable, not empty, and have no space at either end."
+            raise RequestError(message, f"{where}.function.name")
+        for key, kind in (("description", str), ("parameters", dict), ("strict", bool)):
+            if function.get(key) is not None:
+                _expect(function[key], kind, f"{where}.function.{key}")

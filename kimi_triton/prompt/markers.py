@@ -6,7 +6,7 @@ out again before tokenising.
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -14,6 +14,7 @@ from kimi_triton.prompt.tokenizer import Tokenizer, require_unicode
 
 # A lone surrogate: valid text never holds one, so a request cannot forge it.
 GUARD = "\udfff"
+_WINDOW_CHARS = 1 << 18  # a search holds the GIL, so a long text is searched in parts
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
@@ -40,7 +41,8 @@ class MarkerGuard:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._openers = {marker[0] for marker in tokenizer.markers}
-        self._marker = re.compile(f"({_longest_of(tokenizer.markers)})" if tokenizer.markers else "(?!)")
+        self._marker = re.compile(_longest_of(tokenizer.markers) if tokenizer.markers else "(?!)")
+        self._longest = max(map(len, tokenizer.markers), default=0)
 
     def protect(self, value: Any) -> Any:
         return map_strings(value, self._protect_text)
@@ -53,12 +55,19 @@ class MarkerGuard:
 
     def encode(self, rendered: str) -> list[int]:
         """Tokenise the output of a template that was given protected values."""
-        pieces = self._marker.split(rendered)  # text, marker, text, ..., text
-        texts = [piece.replace(GUARD, "") for piece in pieces[::2]]
-        if not any(map(self._marker.search, texts)):
-            # In one piece where possible: a tokenizer may treat the start of its input specially.
-            return self._tokenizer.encode(rendered.replace(GUARD, ""))
-        token_ids = self._tokenizer.encode(texts[0], markers=False)
-        for marker, text in zip(pieces[1::2], texts[1:], strict=True):
-            token_ids += [self._tokenizer.markers[marker], *self._tokenizer.encode(text, markers=False)]
-        return token_ids
+        pieces, start = [], 0
+        for found in self._find_markers(rendered):
+            pieces += [rendered[start : found.start()].replace(GUARD, ""), found[0]]
+            start = found.end()
+        return self._tokenizer.encode_pieces([*pieces, rendered[start:].replace(GUARD, "")])
+
+    def _find_markers(self, text: str) -> Iterator[re.Match[str]]:
+        position = 0
+        while position < len(text):
+            edge = position + _WINDOW_CHARS
+            found = self._marker.search(text, position, edge + self._longest)
+            if found and found.start() < edge:
+                yield found
+                position = found.end()
+            else:
+                position = edge

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from kimi_triton.engine.messages import Media, Prompt
 from kimi_triton.errors import RequestError
-from kimi_triton.prompt.chat import ChatPrompt, ImagePart, check_tools, tidy_messages
+from kimi_triton.prompt.chat import ChatPrompt, ImagePart, MediaPart, tidy_messages
+from kimi_triton.prompt.conversation import write_conversation
 from kimi_triton.prompt.images import ImageFile, ImageRule, load_image_rule
 from kimi_triton.prompt.markers import MarkerGuard
 from kimi_triton.prompt.template import ChatTemplate, load_template
-from kimi_triton.prompt.tokenizer import KimiTokenizer, Tokenizer, load_tokenizer
+from kimi_triton.prompt.tokenizer import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     from kimi_triton.config import ModelConfig
-
-# One switch, as Kimi's templates and Qwen3's spell it.
-_THINKING_SWITCHES = ("thinking", "enable_thinking")
 
 
 @dataclass(frozen=True)
@@ -38,12 +35,15 @@ class Renderer:
 
     def render(self, chat: ChatPrompt, max_model_len: int | None = None) -> Prompt:
         """Images that would take the prompt past `max_model_len` are refused before they are decoded."""
+        if self.template is None:
+            raise RequestError("This checkpoint has no chat template.", "messages")
         messages, parts = tidy_messages(chat.messages)
         images = [self._open_image(part) for part in parts]
         try:
-            token_ids = self._guard.encode(self._run_template(messages, chat))
+            text = write_conversation(chat, messages, self.template, self.tokenizer, self._guard)
         except RecursionError:
             raise RequestError("The request is nested too deeply.") from None
+        token_ids = self._guard.encode(text)
 
         slots = [index for index, token in enumerate(token_ids) if token == self.media_token_id]
         if len(slots) != len(images):
@@ -61,31 +61,15 @@ class Renderer:
             copied = slot + 1
         return Prompt(expanded + token_ids[copied:], tuple(media))
 
-    def _open_image(self, part: ImagePart) -> ImageFile:
+    def _open_image(self, part: MediaPart) -> ImageFile:
+        if not isinstance(part, ImagePart):
+            raise RequestError(f"{part.where} is a video, which is not supported.", part.where)
         if self.media_token_id is None:
             raise RequestError(f"{part.where} is an image, and this model takes only text.", part.where)
         if self.image_rule is None:
             message = "Images need media_proc_cfg in preprocessor_config.json, which this checkpoint lacks."
             raise RequestError(message, part.where)
         return ImageFile(part, self.image_rule)
-
-    def _run_template(self, messages: list[dict[str, Any]], chat: ChatPrompt) -> str:
-        if self.template is None:
-            raise RequestError("This checkpoint has no chat template.", "messages")
-        tools = chat.tools or None
-        if tools:
-            check_tools(tools)
-            if not self.template.takes_tools:
-                raise RequestError("This model's chat template has no place for tools.", "tools")
-            if isinstance(self.tokenizer, KimiTokenizer):  # Moonshot sorts the keys outside the template
-                tools = json.loads(json.dumps(tools, sort_keys=True))
-        options = dict(chat.template_kwargs)
-        if switches := [options[name] for name in _THINKING_SWITCHES if options.get(name) is not None]:
-            if not all(isinstance(switch, bool) and switch == switches[0] for switch in switches):
-                message = "thinking and enable_thinking are one switch, which must be true or false."
-                raise RequestError(message, "chat_template_kwargs")
-            options |= dict.fromkeys(_THINKING_SWITCHES, switches[0])
-        return self.template.render(*self._guard.protect([messages, tools, options]))
 
 
 def load_renderer(folder: Path, config: ModelConfig) -> Renderer:

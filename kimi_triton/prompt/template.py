@@ -1,6 +1,7 @@
 """The checkpoint's own chat template, in a Jinja sandbox set up as template authors expect."""
 
 import json
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
@@ -15,6 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kimi_triton.errors import RequestError, StartupError
 from kimi_triton.prompt.files import read_settings
+from kimi_triton.prompt.history import CUT
 from kimi_triton.prompt.markers import GUARD
 
 
@@ -23,7 +25,9 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     text = json.dumps(value, ensure_ascii=False, **options)
     if not ensure_ascii:
         return text
-    return "".join(char if char.isascii() or char == GUARD else json.dumps(char)[1:-1] for char in text)
+    return "".join(
+        char if char.isascii() or char in (GUARD, CUT) else json.dumps(char)[1:-1] for char in text
+    )
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -56,15 +60,19 @@ class ChatTemplate:
             raise StartupError(f"The chat template fails at line {error.lineno}: {error.message}") from error
         variables = jinja2.meta.find_undeclared_variables(environment.parse(source))
         self.takes_messages, self.takes_tools = "messages" in variables, "tools" in variables
+        self.takes_typescript = "tools_ts_str" in variables
+        self.lifts_reasoning = bool(re.search(r"""split\(\s*['"]</think>""", source))
+        self.writes_xml_calls = "<function=" in source  # as Qwen3-Coder does, between Qwen3's own markers
         self._reserved = {"messages", "tools", "add_generation_prompt", *environment.globals}
 
-    def render(self, messages: list[Any], tools: list[Any] | None, options: Mapping[str, Any]) -> str:
+    def render(self, options: Mapping[str, Any], **variables: Any) -> str:
+        """`options` are the request's own variables."""
         if taken := sorted(self._reserved & options.keys()):
             raise RequestError(f"chat_template_kwargs cannot set {taken[0]}.", "chat_template_kwargs")
         try:
-            return self._template.render(options, messages=messages, tools=tools, add_generation_prompt=True)
+            return self._template.render({**variables, **options})
         except Exception as error:  # a template is a program: odd messages can make it raise anything
-            reason = str(error).replace(GUARD, "")
+            reason = str(error).replace(GUARD, "").replace(CUT, "")
             raise RequestError(f"The chat template refused these messages: {reason}", "messages") from error
 
 

@@ -4,7 +4,9 @@ import base64
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -51,10 +53,15 @@ class Tokenizer(ABC):
 
     markers: dict[str, int]  # control tokens by spelling, flagged special or not
     special_ids: frozenset[int]  # the markers that a reply's text leaves out
+    start_ids: tuple[int, ...] = ()  # what goes before a plain text that no template has framed: Llama's BOS
 
     @abstractmethod
     def encode(self, text: str, *, markers: bool = True) -> list[int]:
         """With `markers=False`, the spelling of a marker is ordinary text."""
+
+    @abstractmethod
+    def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
+        """Text, marker, text, ..., text. Equal to `encode` of the whole, except that text is always text."""
 
     @abstractmethod
     def token_bytes(self, token_id: int) -> bytes:
@@ -86,6 +93,21 @@ class KimiTokenizer(Tokenizer):
                 token_ids += self._encoding.encode(piece, allowed_special="all")
             else:
                 token_ids += self._encoding.encode_ordinary(piece)
+        return token_ids
+
+    def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
+        """Cuts where Moonshot does, unless that is inside a marker, which would turn it into text."""
+        whole = "".join(pieces)
+        cuts = list(accumulate(map(len, kimi_slices(whole))))
+        token_ids = []
+        for index, (start, end) in enumerate(pairwise(accumulate(map(len, pieces), initial=0))):
+            if index % 2:
+                token_ids.append(self.markers[pieces[index]])
+                continue
+            for left, right in pairwise(
+                [start, *cuts[bisect_right(cuts, start) : bisect_left(cuts, end)], end]
+            ):
+                token_ids += self._encoding.encode_ordinary(whole[left:right])
         return token_ids
 
     def token_bytes(self, token_id: int) -> bytes:
@@ -138,12 +160,27 @@ class JsonTokenizer(Tokenizer):
         self._with_markers = tokenizers.Tokenizer.from_str(source)
         self._without_markers = tokenizers.Tokenizer.from_str(source)
         self._without_markers.encode_special_tokens = True
+        framed = self._with_markers.encode("a")
+        added_first = takewhile(
+            lambda pair: pair[1] is None, zip(framed.ids, framed.sequence_ids, strict=True)
+        )
+        self.start_ids = tuple(token_id for token_id, _ in added_first) if 0 in framed.sequence_ids else ()
 
     def encode(self, text: str, *, markers: bool = True) -> list[int]:
         require_unicode(text)
         tokenizer = self._with_markers if markers else self._without_markers
         # Unlike `encode`, the batch call releases the GIL.
         return tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
+        # In one piece where possible: a tokenizer may treat the start of its input specially.
+        token_ids, marker_ids = self.encode("".join(pieces)), set(self.markers.values())
+        if sum(token_id in marker_ids for token_id in token_ids) == len(pieces) // 2:
+            return token_ids
+        token_ids = self.encode(pieces[0], markers=False)
+        for marker, text in zip(pieces[1::2], pieces[2::2], strict=True):
+            token_ids += [self.markers[marker], *self.encode(text, markers=False)]
+        return token_ids
 
     def token_bytes(self, token_id: int) -> bytes:
         if token_id in self._added:

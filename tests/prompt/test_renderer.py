@@ -48,9 +48,7 @@ def test_published_prompts(shared_data, kimi_tokenizer, kimi_vectors, model, key
         messages = case["messages"]
         if case["name"] == "image":
             messages = user([image_part(data_url(Image.new("RGB", (1, 1)))), messages[0]["content"][1]])
-        # The TypeScript declarations are an input of the template, taken here from the vector.
-        options = case["kwargs"] | {"tools_ts_str": case["tools_ts_str"]}
-        prompt = renderer.render(ChatPrompt(messages, case["tools"], options))
+        prompt = renderer.render(ChatPrompt(messages, case["tools"], case["kwargs"]))
         assert prompt.token_ids == case.get(key, case["token_ids"]), case["name"]
 
 

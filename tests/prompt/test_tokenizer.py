@@ -92,3 +92,13 @@ def test_unusable_files_are_named(tmp_path, files, cause):
         (tmp_path / name).write_text(text or (MINI_KIMI / name).read_text())
     with pytest.raises(StartupError, match=cause):
         load_tokenizer(tmp_path)
+
+
+def test_start_ids_are_what_the_library_puts_first(chatml_folder):
+    assert load_tokenizer(chatml_folder).start_ids == MINI.start_ids == ()
+    path = str(chatml_folder / "tokenizer.json")
+    theirs = tokenizers.Tokenizer.from_file(path)
+    specials = [(token, theirs.token_to_id(token)) for token in ("<s>", "<|im_end|>")]
+    theirs.post_processor = tokenizers.processors.TemplateProcessing("<s> $A <|im_end|>", None, specials)
+    theirs.save(path)
+    assert load_tokenizer(chatml_folder).start_ids == (specials[0][1],)
