@@ -169,7 +169,7 @@ def test_one_layer_may_be_left_unquantised(tmp_path):
     layer = {name: stored.pop(name) for name in list(stored) if name.startswith(LAYER)}
     write_shards(folder, stored | unpack_int4(layer))
     model = load(folder, reference, "cpu")
-    assert [each.mlp.experts.down.layout for each in model.layers] == ["int4", "dense"]
+    assert [each.mlp.experts.down.layout for each in model.layers.values()] == ["int4", "dense"]
     assert worst_error(model, folder, text_requests()) < TOLERANCE
 
 
