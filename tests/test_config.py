@@ -7,7 +7,8 @@ import pytest
 from transformers import AutoConfig
 
 import kimi_kernels
-from kimi_triton.config import load_model_config, shapes
+from kimi_triton.config import load_model_config
+from kimi_triton.config.quantization import COLUMN_STEP
 from kimi_triton.errors import StartupError
 from tests.support.checkpoints import (
     KIMI_CONFIG,
@@ -66,7 +67,7 @@ def test_overrides_merge_deeply():
         KIMI_CONFIG, {"text_config": {"num_hidden_layers": 2, "rope_scaling": {"factor": 8}}}
     )
     assert (config.num_layers, config.hidden_size, config.rope.factor, config.moe.layers) == (2, 7168, 8, {1})
-    assert not load_model_config(KIMI_CONFIG, {"text_config": {"quantization_config": None}}).int4_layers
+    assert not load_model_config(KIMI_CONFIG, {"text_config": {"quantization_config": None}}).quantization
 
 
 def test_an_override_that_the_file_would_outrank_is_refused(tmp_path):
@@ -158,8 +159,8 @@ def int4_weights(**changes):
         (KIMI_CONFIG, {"text_config": {"moe_intermediate_size": 48}}, "moe_intermediate_size"),
         (KIMI_CONFIG, {"vision_config": {"merge_kernel_size": [2, 4]}}, "merge_kernel_size"),
         (KIMI_CONFIG, {"vision_config": {"video_attn_type": "spatial"}}, "video_attn_type"),
-        (KIMI_CONFIG, int4_weights(num_bits=8), "num_bits"),
-        (KIMI_CONFIG, int4_weights(group_size=128), "group_size"),
+        (KIMI_CONFIG, int4_weights(num_bits=3), "num_bits"),
+        (KIMI_CONFIG, int4_weights(group_size=-1), "group_size"),
         (KIMI_CONFIG, int4_weights(symmetric=False), "symmetric"),
         (KIMI_CONFIG, int4_weights(actorder="group"), "actorder"),
     ],
@@ -196,9 +197,9 @@ def test_a_rank_gets_its_share():
 def test_an_impossible_split_is_refused_with_the_sizes_that_work():
     with pytest.raises(StartupError, match=r"64 attention heads; sizes that work: 1, 2, 4, 8, 16, 32, 64\.$"):
         load_model_config(KIMI_CONFIG).shard(3)
-    with pytest.raises(StartupError, match=r"whole INT4 groups of 32; sizes that work: 1, 2, 4\.$"):
+    with pytest.raises(StartupError, match=r"whole groups of 32; sizes that work: 1, 2, 4\.$"):
         load_model_config(KIMI_CONFIG, {"text_config": {"moe_intermediate_size": 1408}}).shard(8)
-    assert shapes.INT4_GROUP == kimi_kernels.INT4_GROUP
+    assert COLUMN_STEP == kimi_kernels.INT4_GROUP
 
 
 def test_finding_and_reading_a_config_imports_no_heavy_library():

@@ -1,34 +1,45 @@
 """One projection of every routed expert, stacked, in the memory order that a backend reads fastest."""
 
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal, Self, cast, get_args
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-INT4_GROUP = 32  # input columns that share a scale
-NPU_BLOCK = 4 * INT4_GROUP  # input columns behind one run of int16 words
+from kimi_kernels.codes import BITS, Code, dequantize, join_codes, split_codes
 
-# Per expert, for an [N, K] matrix. An INT4 weight is (nibble - 8) * scale.
-#   dense     values [N, K] in the model's dtype.
-#   int4      compressed-tensors' order: values [N, K/8] int32, column k in nibble k % 8; scales [N, K/32].
-#   int4-gpu  values [K/32, N, 4] int32, column 8j + 2c + e of a group in nibble j + 4e of word c, so that
-#             each word unpacks into the registers of one tensor-core thread; scales [K/32, N].
-#   int4-npu  values [K/128, 32, N] int16, column 32p + w of a block in nibble p of word w, so that a constant
-#             shift yields a whole group; scales [K/32, N]. K is padded to a multiple of 128 with zero scales.
-Layout = Literal["dense", "int4", "int4-gpu", "int4-npu"]
+INT4_GROUP = 32  # Kimi-K2.5's columns to a scale. Any quantised matrix is a multiple of this wide.
+NPU_BLOCK = 128  # columns that Ascend unpacks at once
+
+# Per expert, for an [N, K] matrix. A layout is a code (see `kimi_kernels.codes`), alone or with an order.
+#   dense    values [N, K] in the model's dtype.
+#   CODE     a checkpoint's order: values [N, K * bits / 32] int32; scales [row blocks, groups].
+#   fp8-mma  the same, for matmuls whose inputs are rounded to FP8 too, with a scale for each token and group.
+#   *-gpu    values [runs, N, 4] int32, so that each word unpacks into the registers of one tensor-core thread.
+#            Column 8j + 2c + e of a run (32 4-bit codes, or 16 bytes) is code j of half e of word c.
+#   int4-npu values [K/128, 32, N] int16, column 32p + w of a block in nibble p of word w, so that a constant
+#            mask yields 32 adjacent columns.
+#   int8-npu values [K, N] int8, in two's complement.
+# The last three have scales [groups, row blocks]. Ascend's K is padded to a multiple of 128 with zero scales.
+Layout = Literal[
+    "dense", "int4", "int8", "fp8", "fp4", "fp8-mma",
+    "int4-gpu", "int8-gpu", "fp8-gpu", "fp4-gpu", "int4-npu", "int8-npu",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
 class ExpertWeights:
-    """`num_experts` matrices of [rows, columns]. Make it with `empty` and fill it with the two writes."""
+    """`num_experts` matrices of [rows, columns]. Make it with `empty` and fill it with the three writes."""
 
     values: Tensor
-    scales: Tensor | None
+    scales: Tensor | None  # in the activations' dtype for integers, fp32 for fp8, and e4m3 bytes for fp4
+    factors: Tensor | None  # fp32 [experts, rows], for fp4 and for weights with no groups
     layout: Layout
     rows: int
     columns: int
+    group: int = 0  # columns that share a scale: a power of two, or 0 without scales
+    block_rows: int = 1  # rows that share one
 
     @classmethod
     def empty(
@@ -39,75 +50,114 @@ class ExpertWeights:
         columns: int,
         dtype: torch.dtype,
         device: torch.device | str,
+        group: int = INT4_GROUP,
+        block_rows: int = 1,
     ) -> Self:
-        """Allocate without filling. `dtype` is that of the activations, and of INT4 scales."""
+        """Allocate without filling. `dtype` is that of the activations."""
 
         def stack(element: torch.dtype, *shape: int) -> Tensor:
             return torch.empty(num_experts, *shape, dtype=element, device=device)
 
-        if layout == "dense":
-            return cls(stack(dtype, rows, columns), None, layout, rows, columns)
-        if columns % INT4_GROUP:
-            raise ValueError(f"INT4 matrices need a multiple of {INT4_GROUP} columns, not {columns}.")
-        groups, blocks = columns // INT4_GROUP, -(-columns // NPU_BLOCK)
-        if layout == "int4":
-            values, scales = stack(torch.int32, rows, columns // 8), stack(dtype, rows, groups)
-        elif layout == "int4-gpu":
-            values, scales = stack(torch.int32, groups, rows, 4), stack(dtype, groups, rows)
-        elif layout == "int4-npu":
-            values, scales = stack(torch.int16, blocks, INT4_GROUP, rows), stack(dtype, 4 * blocks, rows)
-        else:
+        if layout not in get_args(Layout):
             raise ValueError(f"Unknown expert weight layout {layout!r}.")
-        return cls(values, scales, layout, rows, columns)
+        if layout == "dense":
+            return cls(stack(dtype, rows, columns), None, None, layout, rows, columns)
+        code, _, order = layout.partition("-")
+        if columns % INT4_GROUP:
+            raise ValueError(f"Quantised matrices need a multiple of {INT4_GROUP} columns, not {columns}.")
+        if (group & (group - 1) or columns % group if group else code[:2] == "fp") or rows % block_rows:
+            raise ValueError(
+                f"A {code} matrix of [{rows}, {columns}] has no blocks of [{block_rows}, {group}]."
+            )
+        words, padded = columns * BITS[code] // 32, columns + (-columns % NPU_BLOCK if order == "npu" else 0)
+        if order == "gpu":
+            values = stack(torch.int32, words // 4, rows, 4)
+        elif layout == "int4-npu":
+            values = stack(torch.int16, padded // NPU_BLOCK, 32, rows)
+        elif layout == "int8-npu":
+            values = stack(torch.int8, padded, rows)
+        else:
+            values = stack(torch.int32, rows, words)
+        scales = None
+        if group:
+            shape = (rows // block_rows, padded // group)[:: -1 if order in ("gpu", "npu") else 1]
+            scales = stack({"fp8": torch.float32, "fp4": torch.uint8}.get(code, dtype), *shape)
+        factors = stack(torch.float32, rows) if code == "fp4" or not group else None
+        return cls(values, scales, factors, layout, rows, columns, group, block_rows)
 
     @property
     def num_experts(self) -> int:
         return self.values.shape[0]
 
+    @property
+    def code(self) -> Code:
+        """Of a quantised layout."""
+        return cast(Code, self.layout.partition("-")[0])
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        parts = {"values": self.values, "scales": self.scales, "factors": self.factors}
+        return {name: tensor for name, tensor in parts.items() if tensor is not None}
+
+    @property
+    def _is_reordered(self) -> bool:
+        return self.layout.endswith(("-gpu", "-npu"))
+
     def write_values(self, expert: int, values: Tensor, first_row: int = 0) -> None:
-        """Store rows of one expert, given as a checkpoint holds them (the `dense` or `int4` order)."""
+        """Store rows of one expert: floats if it is dense, and otherwise packed codes."""
         rows = slice(first_row, first_row + len(values))
-        values = values.to(self.values.device)
-        if self.layout == "int4-gpu":
-            by_word = _nibbles(values, 8).view(len(values), -1, 4, 4, 2).permute(1, 0, 3, 4, 2)  # g n c e j
-            self.values[expert, :, rows] = _words(by_word.flatten(3), torch.int32)
-        elif self.layout == "int4-npu":
-            codes = pad(_nibbles(values, 8).flatten(1), (0, -self.columns % NPU_BLOCK))
-            by_word = codes.view(len(values), -1, 4, INT4_GROUP).permute(1, 3, 0, 2)  # block w n p
-            self.values[expert, :, :, rows] = _words(by_word, torch.int16)
+        values = values.contiguous().to(self.values.device)
+        if not self._is_reordered:
+            self.values[expert, rows] = values if self.layout == "dense" else values.view(torch.int32)
+            return
+        bits = BITS[self.code]
+        codes = split_codes(values, bits)
+        if self.layout.endswith("-gpu"):
+            by_word = codes.view(len(codes), -1, 16 // bits, 4, 2).permute(1, 0, 3, 4, 2)  # run n c e j
+            self.values[expert, :, rows] = join_codes(by_word.flatten(2), bits, torch.int32)
+            return
+        codes = pad(codes, (0, -self.columns % NPU_BLOCK))
+        if bits == 4:
+            by_word = codes.view(len(codes), -1, 4, 32).permute(1, 3, 0, 2)  # block w n p
+            self.values[expert, :, :, rows] = join_codes(by_word.flatten(2), bits, torch.int16)
         else:
-            self.values[expert, rows] = values
+            self.values[expert, :, rows] = (codes ^ 128).view(torch.int8).T
 
     def write_scales(self, expert: int, scales: Tensor, first_row: int = 0) -> None:
-        """Store the [rows, columns / 32] scales that go with `write_values`."""
+        """Store the [row blocks, groups] scales that go with `write_values`."""
         if self.scales is None:
-            raise ValueError("Dense expert weights have no scales.")
-        rows = slice(first_row, first_row + len(scales))
-        if self.layout == "int4":
-            self.scales[expert, rows] = scales
+            raise ValueError("These expert weights have no scales.")
+        blocks = slice(first_row // self.block_rows, first_row // self.block_rows + len(scales))
+        if self._is_reordered:
+            self.scales[expert, :, blocks] = pad(scales, (0, self.scales.shape[1] - scales.shape[1])).T
         else:
-            self.scales[expert, :, rows] = pad(scales, (0, self.scales.shape[1] - scales.shape[1])).T
+            self.scales[expert, blocks] = scales
+
+    def write_factors(self, expert: int, factors: Tensor, first_row: int = 0) -> None:
+        if self.factors is None:
+            raise ValueError("These expert weights have no factors.")
+        self.factors[expert, first_row : first_row + len(factors)] = factors
 
     def read(self, expert: int) -> tuple[Tensor, Tensor | None]:
-        """One expert's values and scales in the checkpoint's order: the inverse of the two writes."""
-        values = self.values[expert]
-        if self.scales is None:
-            return values, None
-        if self.layout == "int4":
-            return values, self.scales[expert]
-        if self.layout == "int4-gpu":
-            codes = _nibbles(values, 8).unflatten(3, (2, 4)).permute(1, 0, 4, 2, 3)  # n g j c e
+        """One expert's values and scales in a checkpoint's order: the inverse of their writes."""
+        values, scales = self.values[expert], None if self.scales is None else self.scales[expert]
+        if not self._is_reordered:
+            return values, scales
+        bits = BITS[self.code]
+        codes = split_codes(values, bits)
+        if self.layout.endswith("-gpu"):
+            codes = codes.unflatten(2, (4, 2, -1)).permute(1, 0, 4, 2, 3)  # n run j c e
+        elif bits == 4:
+            codes = codes.unflatten(2, (-1, 4)).permute(2, 0, 3, 1)  # n block p w
         else:
-            codes = _nibbles(values, 4).permute(2, 0, 3, 1)  # n block p w
-        codes = codes.flatten(1)[:, : self.columns].unflatten(1, (-1, 8))
-        return _words(codes, torch.int32), self.scales[expert, : self.columns // INT4_GROUP].T
+            codes = codes.T ^ 128
+        words = join_codes(codes.flatten(1)[:, : self.columns], bits, torch.int32)
+        return words, None if scales is None else scales[: self.columns // self.group].T
 
-
-def _nibbles(words: Tensor, per_word: int) -> Tensor:
-    """[...] words to [..., per_word] uint8 codes, lowest nibble first. All our devices are little-endian."""
-    octets = words.contiguous().view(torch.uint8)
-    return torch.stack((octets & 15, octets // 16), dim=-1).view(*words.shape, per_word)
-
-
-def _words(codes: Tensor, dtype: torch.dtype) -> Tensor:
-    return (codes[..., 0::2] + codes[..., 1::2] * 16).contiguous().view(dtype).squeeze(-1)
+    def expanded(self, expert: int, dtype: torch.dtype) -> Tensor:
+        """One expert's [rows, columns] as numbers."""
+        values, scales = self.read(expert)
+        if self.layout == "dense":
+            return values.to(dtype)
+        factors = None if self.factors is None else self.factors[expert]
+        return dequantize(self.code, values, scales, factors, (self.block_rows, self.group), dtype)

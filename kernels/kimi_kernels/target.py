@@ -60,6 +60,12 @@ def target_of(device: torch.device) -> Target:
     return _forced[-1] if _forced else _detect(device)
 
 
+def require_fp8(device: torch.device, subject: str) -> None:
+    """Every GPU can decode FP8, if need be from its bits. Ascend 910B and its torch have no such type."""
+    if _forced[-1].is_ascend if _forced else device.type == "npu":
+        raise BackendError(f"Ascend 910B has no 8-bit floats, so it cannot run {subject}.")
+
+
 @functools.cache
 def _detect(device: torch.device) -> Target:
     if device.type in ("cpu", "meta"):

@@ -1,40 +1,73 @@
-"""Seeded stand-in weights, for running a config whose checkpoint is not at hand."""
+"""Seeded stand-in weights, for running a config whose checkpoint is not at hand.
+
+A value depends only on the seed, its tensor's name and its place in the whole tensor. So the ranks of any split
+hold the slices of one and the same model.
+"""
+
+import math
+import zlib
+from collections.abc import Mapping
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from kimi_triton.model import Model
-from kimi_triton.model.feed_forward import Experts
+from kimi_kernels.codes import BITS
+from kimi_triton.checkpoint.targets import ExpertRows, Target
 
 # Drawing a trillion numbers would take hours, so one run of them repeats. A prime length keeps rows distinct.
 NOISE_LENGTH = 1_000_003
-INT4_CODE_RMS = 4.6  # of uniform codes from -8 to 7
+CODE_RMS = {"int4": 4.6, "int8": 74.0, "fp8": 0.6, "fp4": 2.9}  # of the codes that are drawn
+FP8_BELOW_TWO = 0xBF  # a mask, which also rules out NaN
+FP8_ONE = 0x38
 
 
-def fill_dummy(model: Model, seed: int) -> None:
+def fill_dummy(targets: Mapping[str, Target], seed: int) -> None:
     """Matrices that keep activations near unit size, norms of one and biases of zero."""
-    generator = torch.Generator().manual_seed(seed)
+    widest = max(math.prod(target.shape[1:]) for target in targets.values())
 
-    def fill_normal(tensor: Tensor, inputs: int) -> None:
-        _repeat(torch.randn(min(NOISE_LENGTH, tensor.numel()), generator=generator) * inputs**-0.5, tensor)
-
-    for name, parameter in model.named_parameters():
-        if parameter.dim() == 1:
-            parameter.fill_(0 if name.endswith("bias") else 1)
+    @cache
+    def noise(dtype: torch.dtype, device: torch.device) -> Tensor:
+        generator = torch.Generator().manual_seed(seed)
+        if dtype == torch.uint8:
+            run = torch.randint(256, (NOISE_LENGTH,), dtype=dtype, generator=generator, device="cpu")
         else:
-            fill_normal(parameter, parameter[0].numel())
-    for experts in (module for module in model.modules() if isinstance(module, Experts)):
-        for weights in (experts.gate_up, experts.down):
-            if weights.scales is None:
-                fill_normal(weights.values, weights.columns)
-            else:
-                octets = torch.randint(256, (NOISE_LENGTH,), dtype=torch.uint8, generator=generator)
-                _repeat(octets, weights.values.view(torch.uint8))
-                weights.scales.fill_(weights.columns**-0.5 / INT4_CODE_RMS)
+            run = torch.randn(NOISE_LENGTH, generator=generator, device="cpu")
+        return run.repeat(widest // NOISE_LENGTH + 2).to(device, dtype)
+
+    def draw(name: str, rows: range, row_length: int, first: int, out: Tensor) -> Tensor:
+        """Fill `out` with these rows of the whole tensor, from column `first` on."""
+        starts = (
+            torch.arange(rows.start, rows.stop, device="cpu") * row_length + first + zlib.crc32(name.encode())
+        )
+        windows = noise(out.dtype, out.device).unfold(0, out.shape[1], 1)
+        return out.copy_(windows[(starts % NOISE_LENGTH).to(out.device)])
+
+    for name, (shape, (rows, *others), place) in targets.items():
+        inputs, first = math.prod(shape[1:]), others[0].start if others else 0
+        if isinstance(place, Tensor):
+            if place.dim() == 1:
+                place.fill_(0 if name.endswith("bias") else 1)
+                continue
+            place[len(rows) :].zero_()
+            step = 16 * NOISE_LENGTH // inputs + 1  # bounds the copy that indexing makes
+            for at in range(0, len(rows), step):
+                part = rows[at : at + step]
+                draw(name, part, inputs, first, place[at : at + len(part)].flatten(1)).mul_(inputs**-0.5)
+        elif (weights := place.weights).layout == "dense":
+            out = weights.values[place.expert, place.first_row : place.first_row + len(rows)]
+            draw(name, rows, inputs, first, out).mul_(inputs**-0.5)
+        else:
+            per_byte = 8 // BITS[weights.code]
+            octets = weights.values.new_empty(len(rows), weights.columns // per_byte, dtype=torch.uint8)
+            _write_codes(place, draw(name, rows, inputs // per_byte, first // per_byte, octets), inputs)
 
 
-def _repeat(noise: Tensor, tensor: Tensor) -> None:
-    flat, noise = tensor.view(-1), noise.to(tensor)
-    rest = len(flat) % len(noise)
-    flat[:rest] = noise[:rest]
-    flat[rest:].view(-1, len(noise)).copy_(noise)
+def _write_codes(place: ExpertRows, octets: Tensor, inputs: int) -> None:
+    weights, expert, first_row, _ = place
+    weights.write_values(expert, octets & FP8_BELOW_TWO if weights.code == "fp8" else octets, first_row)
+    size = inputs**-0.5 / CODE_RMS[weights.code]
+    if weights.scales is not None:
+        weights.scales[expert] = FP8_ONE if weights.code == "fp4" else size
+    if weights.factors is not None:
+        weights.factors[expert] = size

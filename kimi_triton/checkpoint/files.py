@@ -1,53 +1,74 @@
-"""A checkpoint's safetensors files, and what their headers say."""
+"""A checkpoint's safetensors files: what their headers say, and slices of their tensors."""
 
+from collections.abc import Callable
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from kimi_triton.config.section import read_section
 from kimi_triton.errors import StartupError
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+MODELSLIM_FILES = "quant_model_weight*.safetensors"
+OPEN_FILES = 4  # the tensors of one matrix may lie in several; more would only keep read pages resident
 
 
 class Stored(NamedTuple):
     file: Path
+    key: str  # its name in the file
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it: BF16, I32
 
 
-def read_headers(folder: Path) -> dict[str, Stored]:
-    """Every tensor, file by file in stored order. No tensor's data is read."""
-    stored: dict[str, Stored] = {}
-    for file in _weight_files(folder):
-        try:
-            with safe_open(file, "pt") as shard:
-                for name in shard.offset_keys():
-                    if name in stored:
+class Checkpoint:
+    """Opening one reads only headers. `rename` gives each stored name's current spelling, or None to skip it."""
+
+    def __init__(self, folder: Path, rename: Callable[[str], str | None] = str) -> None:
+        self._open = lru_cache(OPEN_FILES)(partial(safe_open, framework="pt"))
+        self.tensors: dict[str, Stored] = {}  # file by file, in stored order
+        for file in _weight_files(folder):
+            try:
+                shard = self._open(file)
+                for key in shard.offset_keys():
+                    if (name := rename(key)) in self.tensors:
                         raise StartupError(
-                            f"Tensor {name} is in both {stored[name].file.name} and {file.name}."
+                            f"Tensor {name} is in both {self.tensors[name].file.name} and {file.name}."
                         )
-                    header = shard.get_slice(name)
-                    stored[name] = Stored(file, tuple(header.get_shape()), header.get_dtype())
-        except (SafetensorError, OSError) as error:
-            raise StartupError(f"{file} is damaged or incomplete ({error}): download it again.") from None
-    return stored
+                    if name is not None:
+                        header = shard.get_slice(key)
+                        self.tensors[name] = Stored(file, key, tuple(header.get_shape()), header.get_dtype())
+            except (SafetensorError, OSError) as error:
+                raise StartupError(f"{file} is damaged or incomplete ({error}): download it again.") from None
+
+    def read(self, name: str, *share: range) -> Tensor:
+        """The part of a tensor that `share` gives for its first axes."""
+        stored = self.tensors[name]
+        shard = self._open(stored.file)
+        if not share:
+            return shard.get_tensor(stored.key)
+        return shard.get_slice(stored.key)[tuple(slice(each.start, each.stop) for each in share)]
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    if not (folder / INDEX_FILE).exists():
-        if (folder / SINGLE_FILE).exists():
-            return [folder / SINGLE_FILE]
-        raise StartupError(
-            f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}; --load-format dummy runs without weights."
-        )
-    weight_map = read_section(folder / INDEX_FILE).section("weight_map")
-    names = sorted(set(map(str, weight_map.values.values())))
-    if missing := [name for name in names if not (folder / name).is_file()]:
-        raise StartupError(f"{folder} lacks {len(missing)} of its {len(names)} shards: {some(missing)}.")
-    return [folder / name for name in names]
+    # A ModelSlim folder may keep the index of the model that it was made from.
+    for index in (*sorted(folder.glob(f"{MODELSLIM_FILES}.index.json")), folder / INDEX_FILE):
+        if index.exists():
+            weight_map = read_section(index).section("weight_map")
+            names = sorted(set(map(str, weight_map.values.values())))
+            if missing := [name for name in names if not (folder / name).is_file()]:
+                raise StartupError(
+                    f"{folder} lacks {len(missing)} of its {len(names)} shards: {some(missing)}."
+                )
+            return [folder / name for name in names]
+    if files := sorted(folder.glob(MODELSLIM_FILES)) or list(folder.glob(SINGLE_FILE)):
+        return files
+    raise StartupError(
+        f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}; --load-format dummy runs without weights."
+    )
 
 
 def some(names: list[str]) -> str:

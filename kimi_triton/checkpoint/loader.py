@@ -1,24 +1,27 @@
-"""Checks a checkpoint's headers against a model on the meta device, then fills a real one."""
+"""Checks a checkpoint's headers against the whole model on the meta device, then fills one rank's real one."""
 
-import math
+import logging
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import groupby
+from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
-from tqdm import tqdm
 
-from kimi_kernels import Backend
-from kimi_triton.checkpoint.dense import Target
+from kimi_kernels import Backend, BackendError
+from kimi_kernels.target import require_fp8
 from kimi_triton.checkpoint.dummy import fill_dummy
-from kimi_triton.checkpoint.files import Stored, read_headers, some
-from kimi_triton.checkpoint.names import expected_tensors, published_name, unused_prefixes
+from kimi_triton.checkpoint.files import Checkpoint
+from kimi_triton.checkpoint.filling import Schemes, check_headers, fill, recognise
+from kimi_triton.checkpoint.names import current_names, published_name
+from kimi_triton.checkpoint.targets import ExpertRows, Place, places_in, targets_of
 from kimi_triton.collectives import Groups
 from kimi_triton.config import ModelConfig
 from kimi_triton.errors import StartupError
 from kimi_triton.model import Model
+
+logger = logging.getLogger(__name__)
 
 GIB = 1 << 30
 
@@ -34,23 +37,35 @@ def load_model(
     free_bytes: int | None = None,
     groups: Groups | None = None,
 ) -> Model:
-    """Whatever headers can show to be wrong is a `StartupError` before any device memory is taken."""
+    """The rank of the model that `config.split` names.
+
+    Whatever headers can show to be wrong is a `StartupError`, on every rank, before any device memory is taken.
+    """
     if load_format not in ("auto", "safetensors", "dummy"):
         raise StartupError(f"Unknown load format {load_format!r}: choose auto, safetensors or dummy.")
-    if load_format == "dummy":
-        check_fits(config, ops, dtype, free_bytes)
-        model = Model(config, ops, dtype, device, groups)
-        fill_dummy(model, seed)
-        return model
-
-    unused = unused_prefixes(config)
-    stored = {name: each for name, each in read_headers(folder).items() if not name.startswith(unused)}
-    config = _as_stored(config, stored)
-    _check_headers(stored, expected_tensors(Model(config, ops, dtype, "meta")))
+    checkpoint = None if load_format == "dummy" else Checkpoint(folder, current_names(config))
+    config = _as_stored(config, checkpoint) if checkpoint else config
+    check_formats(config, ops, device)
+    whole = published_places(Model(config.unsharded(), ops, dtype, "meta"))
+    schemes: Schemes = {}
+    if checkpoint:
+        schemes = check_headers(checkpoint, whole, config.quantization)
+        _check_experts(whole, schemes)
     check_fits(config, ops, dtype, free_bytes)
+
     model = Model(config, ops, dtype, device, groups)
-    _fill(stored, expected_tensors(model))
+    targets = targets_of(published_places(model), whole, config.split)
+    if checkpoint is None:
+        fill_dummy(targets, seed)
+        return model
+    if schemes and not config.split.rank:
+        logger.info("%s", _describe(whole, schemes, config.fp8_activations))
+    fill(checkpoint, targets, schemes, quiet=config.split.rank > 0)
     return model
+
+
+def published_places(model: Model) -> dict[str, Place]:
+    return places_in(model, partial(published_name, model.config))
 
 
 def check_fits(config: ModelConfig, ops: Backend, dtype: torch.dtype, free_bytes: int | None) -> None:
@@ -62,47 +77,58 @@ def check_fits(config: ModelConfig, ops: Backend, dtype: torch.dtype, free_bytes
         )
 
 
-def _as_stored(config: ModelConfig, stored: Mapping[str, Stored]) -> ModelConfig:
-    """Files that hold a layer of unquantised experts, or a separate head, overrule the config."""
-
-    def holds(path: str) -> bool:
-        return published_name(config, path) in stored
-
-    dense = {layer for layer in config.int4_layers if holds(f"layers.{layer}.mlp.experts.0.up_proj.weight")}
-    tied = config.tied_embeddings and not holds("lm_head.weight")
-    return replace(config, int4_layers=config.int4_layers - dense, tied_embeddings=tied)
-
-
-def _check_headers(stored: Mapping[str, Stored], targets: Mapping[str, Target]) -> None:
-    unexpected = [name for name in stored if name not in targets]
-    if packed := [name for name in unexpected if name.endswith(".weight_packed")]:
-        raise StartupError(
-            f"The checkpoint packs {some(packed)}, but only routed experts that config.json declares "
-            "can be quantised."
-        )
-    if missing := [name for name in targets if name not in stored]:
-        raise StartupError(f"The checkpoint lacks tensor {some(missing)}.")
-    if unexpected:
-        raise StartupError(
-            f"The checkpoint holds tensor {some(unexpected)}, for which the config has no place."
-        )
-    for name, target in targets.items():
-        _, shape, dtype = stored[name]
-        if shape != target.shape:
-            raise StartupError(
-                f"Tensor {name} has shape {list(shape)}, but the config gives {list(target.shape)}."
-            )
-        if dtype not in target.dtypes:
-            raise StartupError(f"Tensor {name} is stored as {dtype}, not {' or '.join(target.dtypes)}.")
+def check_formats(config: ModelConfig, ops: Backend, device: torch.device | str) -> None:
+    """Refuse experts or a cache that `device` cannot run. This too can precede a download."""
+    codes = {encoding.code for encoding in config.expert_encodings.values()}
+    if config.fp8_activations and "fp8" not in codes:
+        raise StartupError("--fp8-activations needs FP8 experts, and this model has none.")
+    try:
+        for code in codes:
+            ops.int4_layout(code, torch.device(device), config.fp8_activations)
+        if config.cache_dtype == "fp8":
+            require_fp8(torch.device(device), "--kv-cache-dtype fp8")
+    except BackendError as error:
+        raise StartupError(str(error)) from None
 
 
-def _fill(stored: Mapping[str, Stored], targets: Mapping[str, Target]) -> None:
-    """Read in stored order, with one file mapped and one tensor in hand at a time."""
-    total = sum(math.prod(each.shape) for each in stored.values())
-    layout = "{l_bar}{bar}| {elapsed}<{remaining}"
-    with tqdm(total=total, desc="Loading weights", bar_format=layout, mininterval=1) as progress:
-        for file, names in groupby(stored, key=lambda name: stored[name].file):
-            with safe_open(file, "pt") as shard:
-                for name in names:
-                    targets[name].write(shard.get_tensor(name))
-                    progress.update(math.prod(stored[name].shape))
+def _as_stored(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
+    """The files overrule the config on how each layer's experts are quantised, and on a separate head."""
+    tied = config.tied_embeddings and published_name(config, "lm_head.weight") not in checkpoint.tensors
+    quantization, moe = config.quantization, config.unsharded().moe
+    if quantization and moe:
+        experts = {}
+        for layer in moe.layers:
+            name = published_name(config, f"layers.{layer}.mlp.experts.0.up_proj.weight")
+            if scheme := recognise(checkpoint, name, (moe.width, config.hidden_size), quantization):
+                experts[layer] = scheme.encoding
+            elif name not in checkpoint.tensors and layer in quantization.experts:
+                experts[layer] = quantization.experts[layer]
+        quantization = replace(quantization, experts=experts)
+    return replace(config, quantization=quantization, tied_embeddings=tied)
+
+
+def _check_experts(whole: Mapping[str, Place], schemes: Schemes) -> None:
+    """A layer's experts are stacked, so they must share one encoding."""
+    firsts: dict[str, tuple[str, str]] = {}
+    for name, place in whole.items():
+        if isinstance(place, ExpertRows):
+            kind = str(schemes[name].encoding) if name in schemes else "unquantised"
+            first, first_kind = firsts.setdefault(name.partition(".experts.")[0], (name, kind))
+            if kind != first_kind:
+                raise StartupError(
+                    f"A layer's experts must be quantised alike, but {first} is {first_kind} and {name} is {kind}."
+                )
+
+
+def _describe(whole: Mapping[str, Place], schemes: Schemes, fp8_activations: bool) -> str:
+    counts = Counter((isinstance(whole[name], ExpertRows), each.encoding) for name, each in schemes.items())
+    parts = [
+        f"{count:,} expert matrices stay {encoding}"
+        if kept
+        else f"{count:,} others are expanded from {encoding}"
+        for (kept, encoding), count in sorted(counts.items(), reverse=True)
+    ]
+    activations = (
+        "the experts' inputs are rounded to FP8" if fp8_activations else "activations are not quantised"
+    )
+    return f"Of the quantised weights, {', '.join(parts)}; {activations}."

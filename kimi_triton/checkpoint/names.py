@@ -1,13 +1,10 @@
-"""The published name of every tensor that a model needs, and its place in the fused parameters."""
+"""The names under which a model's tensors are published."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 
-from kimi_triton.checkpoint import dense, int4
-from kimi_triton.checkpoint.dense import Target, parameter_target
 from kimi_triton.config import ModelConfig
-from kimi_triton.model import Model
-from kimi_triton.model.feed_forward import Experts
-from kimi_triton.model.layers import FusedLinear
+
+EARLY_NVFP4_LAYERS = "language_model.layers."
 
 
 def published_name(config: ModelConfig, path: str) -> str:
@@ -18,45 +15,19 @@ def published_name(config: ModelConfig, path: str) -> str:
     return prefix + (path if path.startswith("lm_head") else f"model.{path}")
 
 
-def unused_prefixes(config: ModelConfig) -> tuple[str, ...]:
-    """What checkpoints store and serving has no use for: rotary frequencies and multi-token prediction."""
+def current_names(config: ModelConfig) -> Callable[[str], str | None]:
+    """Maps a stored name to the published one, or to None for what serving has no use for.
+
+    That is rotary frequencies and multi-token prediction.
+    """
     layers = range(config.num_layers + config.num_draft_layers)
     paths = [f"layers.{layer}.self_attn.rotary_emb.inv_freq" for layer in layers[: config.num_layers]]
     paths += [f"layers.{layer}." for layer in layers[config.num_layers :]]
-    return tuple(published_name(config, path) for path in paths)
+    unused = tuple(published_name(config, path) for path in paths)
 
+    def rename(name: str) -> str | None:
+        if name.startswith(EARLY_NVFP4_LAYERS):
+            name = published_name(config, name.removeprefix("language_model."))
+        return None if name.startswith(unused) else name
 
-def expected_tensors(model: Model) -> dict[str, Target]:
-    targets: dict[str, Target] = {}
-    for path, module in model.named_modules():  # a tied head is not visited twice
-        name = published_name(model.config, path)
-        if isinstance(module, Experts):
-            targets.update(_expert_targets(name, module))
-        elif isinstance(module, FusedLinear):
-            targets.update(_fused_targets(name.rpartition(".")[0], module))
-        else:
-            for key, parameter in module.named_parameters(name, recurse=False):
-                targets[key] = parameter_target(parameter)
-    return targets
-
-
-def _fused_targets(parent: str, linear: FusedLinear) -> Iterator[tuple[str, Target]]:
-    start = 0
-    for part, rows in linear.parts.items():
-        yield f"{parent}.{part}.weight", parameter_target(linear.weight[start : start + rows])
-        if linear.bias is not None and part in linear.biased:
-            yield f"{parent}.{part}.bias", parameter_target(linear.bias[start : start + rows])
-        start += rows
-
-
-def _expert_targets(name: str, experts: Experts) -> Iterator[tuple[str, Target]]:
-    gate_up, down = experts.gate_up, experts.down
-    targets = dense.expert_targets if down.layout == "dense" else int4.expert_targets
-    projections = {
-        "gate_proj": (gate_up, range(down.columns)),
-        "up_proj": (gate_up, range(down.columns, gate_up.rows)),
-        "down_proj": (down, range(down.rows)),
-    }
-    for expert in range(down.num_experts):
-        for projection, (weights, rows) in projections.items():
-            yield from targets(f"{name}.{expert}.{projection}", weights, expert, rows).items()
+    return rename

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from kimi_triton.config.overrides import merged, refuse_strays
+from kimi_triton.config.quantization import COLUMN_STEP, Quantization, read_quantization
 from kimi_triton.config.rope import RopeConfig, read_rope
 from kimi_triton.config.section import Section, read_section
-from kimi_triton.config.shapes import INT4_GROUP, GQAConfig, MLAConfig, ModelConfig, MoEConfig, VisionConfig
+from kimi_triton.config.shapes import GQAConfig, MLAConfig, ModelConfig, MoEConfig, VisionConfig
 
 MLA_TYPES = ("kimi_k2", "deepseek_v3")
 ARCHITECTURES = {  # by model type
@@ -68,7 +69,7 @@ def _read_model(root: Section, folder: Path) -> ModelConfig:
         mlp_width=text.integer("intermediate_size"),
         mlp_bias=text_type == "llama" and text.flag("mlp_bias", False),
         moe=moe,
-        int4_layers=_read_int4_layers(root, text, moe),
+        quantization=_read_quantization(root, text, folder, moe),
         num_draft_layers=text.integer("num_nextn_predict_layers", 0, least=0),
         vision=_read_vision(root.section("vision_config"), folder) if has_vision else None,
         media_token_id=_read_media_token(root, vocab_size) if has_vision else None,
@@ -202,33 +203,14 @@ def _read_top_k(text: Section, eligible: int) -> int:
     return top_k
 
 
-def _read_int4_layers(root: Section, text: Section, moe: MoEConfig | None) -> frozenset[int]:
-    """Every MoE layer, if INT4 is declared. Ignore lists are unreliable, so the loader checks the files."""
-    owner = root if "quantization_config" in root else text
-    if "quantization_config" not in owner:
-        return frozenset()
-    quantization = owner.section("quantization_config")
-    quantization.choice("quant_method", "compressed-tensors", required=True)
-    quantization.choice("format", "pack-quantized", required=True)
-    quantization.choice("kv_cache_scheme", None)
-    quantization.choice("transform_config", None, {})
-    groups = quantization.section("config_groups")
-    for group in map(groups.section, groups.values):
-        group.choice("input_activations", None)
-        group.choice("output_activations", None)
-        weights = group.section("weights")
-        weights.choice("type", "int")
-        weights.choice("num_bits", 4, required=True)
-        weights.choice("strategy", "group")
-        weights.choice("group_size", INT4_GROUP, required=True)
-        weights.choice("symmetric", True)
-        weights.choice("actorder", None, False, "weight", "static")  # these leave the columns in order
-    if moe is None:
-        return frozenset()
-    for key in ("hidden_size", "moe_intermediate_size"):
-        if text.integer(key) % INT4_GROUP:
-            text.refuse(key, f"a multiple of {INT4_GROUP} for INT4 experts")
-    return moe.layers
+def _read_quantization(
+    root: Section, text: Section, folder: Path, moe: MoEConfig | None
+) -> Quantization | None:
+    quantization = read_quantization(root, text, folder, moe.layers if moe else frozenset())
+    for key in ("hidden_size", "moe_intermediate_size") if quantization and quantization.experts else ():
+        if text.integer(key) % COLUMN_STEP:
+            text.refuse(key, f"a multiple of {COLUMN_STEP} for quantised experts")
+    return quantization
 
 
 def _read_media_token(root: Section, vocab_size: int) -> int:

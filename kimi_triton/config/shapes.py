@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from kimi_triton.config.quantization import COLUMN_STEP, Encoding, Quantization
 from kimi_triton.config.rope import RopeConfig
 from kimi_triton.config.split import Split, share_of
 from kimi_triton.errors import StartupError
-
-INT4_GROUP = 32  # as in kimi_kernels, which cannot be imported without torch
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,7 @@ class GQAConfig:
     head_norms: bool  # an RMS norm on each query and key head
     bias: bool
     softmax_scale: float
+    kv_copies: int = 1  # tensor-parallel ranks that hold each key-value head
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class ModelConfig:
     mlp_width: int
     mlp_bias: bool
     moe: MoEConfig | None
-    int4_layers: frozenset[int]  # layers whose routed experts are INT4
+    quantization: Quantization | None
     num_draft_layers: int  # multi-token-prediction layers, stored after the decoder's and not used
     vision: VisionConfig | None
     media_token_id: int | None
@@ -97,6 +97,16 @@ class ModelConfig:
     generation_defaults: Mapping[str, float] = field(hash=False)
     split: Split = field(default_factory=Split)
     cache_dtype: str = "auto"  # the model's own type, or "fp8"
+    fp8_activations: bool = False  # round the inputs of FP8 experts to FP8
+
+    @property
+    def expert_encodings(self) -> Mapping[int, Encoding]:
+        """By layer, where routed experts are quantised."""
+        return self.quantization.experts if self.quantization else {}
+
+    @property
+    def int4_layers(self) -> frozenset[int]:
+        return frozenset(self.expert_encodings)
 
     @property
     def tensor_parallel_size(self) -> int:
@@ -137,12 +147,28 @@ class ModelConfig:
         size = split.tensor
         attention = replace(self.attention, heads=self.attention.heads // size)
         if isinstance(attention, GQAConfig):
-            attention = replace(attention, kv_heads=max(1, attention.kv_heads // size))
+            kv_heads = attention.kv_heads
+            attention = replace(
+                attention, kv_heads=max(1, kv_heads // size), kv_copies=max(1, size // kv_heads)
+            )
         moe = self.moe
         if moe is not None:
             width = moe.width if split.whole_experts else moe.width // size
             moe = replace(moe, width=width, shared_width=moe.shared_width // size)
         return replace(self, attention=attention, mlp_width=self.mlp_width // size, moe=moe, split=split)
+
+    def unsharded(self) -> "ModelConfig":
+        """The inverse of `shard`."""
+        size, moe = self.split.tensor, self.moe
+        attention = replace(self.attention, heads=self.attention.heads * size)
+        if isinstance(attention, GQAConfig):
+            attention = replace(
+                attention, kv_heads=attention.kv_heads * size // attention.kv_copies, kv_copies=1
+            )
+        if moe is not None:
+            width = moe.width if self.split.whole_experts else moe.width * size
+            moe = replace(moe, width=width, shared_width=moe.shared_width * size)
+        return replace(self, attention=attention, mlp_width=self.mlp_width * size, moe=moe, split=Split())
 
     def _check(self, split: Split) -> None:
         if split.pipeline > self.num_layers:
@@ -177,6 +203,6 @@ class ModelConfig:
             return f"{moe.num_experts} experts among {ranks} ranks" if ranks > moe.num_experts else None
         if moe.width % size:
             return f"experts of width {moe.width}"
-        if self.int4_layers and moe.width % (size * INT4_GROUP):
-            return f"experts of width {moe.width} into whole INT4 groups of {INT4_GROUP}"
+        if self.expert_encodings and moe.width % (size * COLUMN_STEP):
+            return f"quantised experts of width {moe.width} into whole groups of {COLUMN_STEP}"
         return None

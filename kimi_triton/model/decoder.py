@@ -32,7 +32,14 @@ class DecoderLayer(nn.Module):
         )
         self.post_attention_layernorm = RMSNorm(place, hidden, config.norm_eps)
         self.mlp = (
-            MoE(place, hidden, config.moe, config.own_experts, int4=index in config.int4_layers)
+            MoE(
+                place,
+                hidden,
+                config.moe,
+                config.own_experts,
+                config.expert_encodings.get(index),
+                config.fp8_activations,
+            )
             if config.moe is not None and index in config.moe.layers
             else MLP(place, hidden, config.mlp_width, config.mlp_bias)
         )

@@ -1,11 +1,13 @@
 """The two kinds of feed-forward block: one SwiGLU MLP, or a routed choice among many."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
 from kimi_kernels import ExpertWeights, RoutingRule, SharedExpert
-from kimi_kernels.expert_weights import Layout
 from kimi_triton.config import MoEConfig
+from kimi_triton.config.quantization import Encoding
 from kimi_triton.model.batch import Batch
 from kimi_triton.model.layers import FusedLinear, Linear, Placement
 
@@ -42,27 +44,48 @@ class Router(nn.Module):
 class Experts(nn.Module):
     """The two matrices of each expert that this rank holds, in the order that the backend reads them."""
 
-    def __init__(self, place: Placement, hidden: int, config: MoEConfig, own: range, int4: bool) -> None:
+    def __init__(
+        self,
+        place: Placement,
+        hidden: int,
+        width: int,
+        own: range,
+        encoding: Encoding | None,
+        fp8_inputs: bool,
+    ) -> None:
         super().__init__()
         self.own = own
-        layout: Layout = place.ops.int4_layout(place.device) if int4 else "dense"
-        count, width = len(own), config.width
-        self.gate_up = ExpertWeights.empty(layout, count, 2 * width, hidden, place.dtype, place.device)
-        self.down = ExpertWeights.empty(layout, count, hidden, width, place.dtype, place.device)
-        # As buffers they are counted and filled with the module's other tensors.
-        for name, weights in (("gate_up", self.gate_up), ("down", self.down)):
-            self.register_buffer(f"{name}_values", weights.values)
-            self.register_buffer(f"{name}_scales", weights.scales)
+        layout = place.ops.int4_layout(encoding.code, place.device, fp8_inputs) if encoding else "dense"
+        group, block_rows = (encoding.group, encoding.block_rows) if encoding else (0, 1)
+
+        def stack(name: str, parts: int, rows: int, columns: int) -> ExpertWeights:
+            # The largest blocks that this rank's edges do not cut, with a power of two for a group.
+            block = group and math.gcd(group, columns & -columns), math.gcd(block_rows, rows)
+            shape = len(own), parts * rows, columns
+            weights = ExpertWeights.empty(layout, *shape, place.dtype, place.device, *block)
+            for part, tensor in weights.tensors.items():  # as buffers, they count towards the model's size
+                self.register_buffer(f"{name}_{part}", tensor)
+            return weights
+
+        self.gate_up, self.down = stack("gate_up", 2, width, hidden), stack("down", 1, hidden, width)
 
 
 class MoE(nn.Module):
     own_ids: Tensor | None
 
-    def __init__(self, place: Placement, hidden: int, config: MoEConfig, own: range, int4: bool) -> None:
+    def __init__(
+        self,
+        place: Placement,
+        hidden: int,
+        config: MoEConfig,
+        own: range,
+        encoding: Encoding | None,
+        fp8_inputs: bool,
+    ) -> None:
         super().__init__()
         self.ops, self.replicas = place.ops, place.groups.data
         self.gate = Router(place, hidden, config)
-        self.experts = Experts(place, hidden, config, own, int4)
+        self.experts = Experts(place, hidden, config.width, own, encoding, fp8_inputs)
         self.shared_experts = MLP(place, hidden, config.shared_width) if config.shared_width else None
         # Each expert's place on this rank, or -1. The extra entry is the one that padding's id of -1 reads.
         places = [own.index(expert) if expert in own else -1 for expert in range(config.num_experts + 1)]

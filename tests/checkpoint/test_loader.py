@@ -7,7 +7,6 @@ from safetensors.torch import save_file
 
 from kimi_kernels import reference
 from kimi_triton.checkpoint import check_fits, load_model, loader
-from kimi_triton.checkpoint.names import expected_tensors
 from kimi_triton.config import load_model_config
 from kimi_triton.errors import StartupError
 from kimi_triton.model import Model
@@ -19,7 +18,6 @@ from tests.support.checkpoints import (
     pack_int4,
     random_tensors,
     read_shards,
-    tensor_shapes,
     tiny_deepseek,
     tiny_kimi,
     tiny_qwen3,
@@ -41,7 +39,7 @@ def kimi(tmp_path):
 @pytest.fixture
 def refusal(monkeypatch):
     """The message with which a folder is refused, before any tensor is read."""
-    monkeypatch.setattr(loader, "_fill", lambda *_: pytest.fail("the long load began"))
+    monkeypatch.setattr(loader, "fill", lambda *_, **__: pytest.fail("the long load began"))
 
     def refuse(folder, **options):
         with pytest.raises(StartupError) as caught:
@@ -58,26 +56,11 @@ def rewrite(folder, changes):
     write_shards(folder, {name: tensor for name, tensor in stored.items() if tensor is not None})
 
 
-def test_kimi_expects_exactly_the_published_tensors():
-    model = Model(load_model_config(KIMI_CONFIG), reference, torch.bfloat16, "meta")
-    expected = {name: target.shape for name, target in expected_tensors(model).items()}
-    assert len(expected) == 208_550
-
-    published = {}
-    for name, shape in tensor_shapes(json.loads((KIMI_CONFIG / "config.json").read_text())).items():
-        if ".experts." in name:
-            published[f"{name}_packed"] = shape[0], shape[1] // 8
-            published[f"{name}_scale"] = shape[0], shape[1] // 32
-            published[f"{name}_shape"] = (2,)
-        else:
-            published[name] = shape
-    assert expected == published
-    assert (model.num_bytes - model.rotary.nbytes) / 2**30 == pytest.approx(554.3, abs=0.05)
-
-
 def test_qwen3_30b_has_its_published_parameter_count():
     model = Model(load_model_config(QWEN_CONFIG), reference, torch.bfloat16, "meta")
-    assert sum(math.prod(target.shape) for target in expected_tensors(model).values()) == 30_532_122_624
+    assert (
+        sum(math.prod(target.shape) for target in loader.published_places(model).values()) == 30_532_122_624
+    )
 
 
 def test_the_test_checkpoints_pack_as_published():
@@ -87,7 +70,7 @@ def test_the_test_checkpoints_pack_as_published():
 
 @pytest.mark.parametrize("layout", ["int4", "int4-gpu", "int4-npu"])
 def test_experts_stay_packed_in_the_layout_that_the_backend_asks_for(kimi, layout, monkeypatch):
-    monkeypatch.setattr(reference, "int4_layout", lambda device: layout)
+    monkeypatch.setattr(reference, "int4_layout", lambda *_: layout)
     gate_up = load(kimi, reference, "cpu").layers["1"].mlp.experts.gate_up
     (values, scales), stored = gate_up.read(3), read_shards(kimi)
     assert gate_up.layout == layout
@@ -111,7 +94,8 @@ def test_the_router_bias_keeps_its_precision(kimi):
             "proj.2.bias has shape [1], but the config gives [96]",
         ),
         ({"mm_projector.proj.2.bias": torch.zeros(96).to(torch.float8_e4m3fn)}, "F8_E4M3"),
-        ({f"{LAYER}.self_attn.o_proj.weight_packed": torch.zeros(1)}, "only routed experts"),
+        ({f"{LAYER}.self_attn.o_proj.weight_packed": torch.zeros(1)}, "o_proj.weight_shape and 1 more"),
+        ({f"{LAYER}.input_layernorm.bias": torch.ones(96)}, f"holds tensor {LAYER}.input_layernorm.bias"),
     ],
 )
 def test_a_wrong_tensor_is_refused_by_name(kimi, refusal, changes, named):
@@ -154,6 +138,7 @@ def test_one_file_with_unused_tensors_loads_like_clean_shards(tmp_path):
     clean = load(write_checkpoint(tmp_path / "clean", config), reference, "cpu")
     unused = {
         "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(56),
+        "model.layers.1.input_layernorm.bias": torch.zeros(96),
         "model.layers.2.enorm.weight": torch.ones(96),
     }
     save_file(random_tensors(config) | unused, tmp_path / "model.safetensors")

@@ -25,7 +25,7 @@ def random_experts(layouts, experts, rows, columns, dtype, unused=()):
 
 def assert_moe_matches(ops, dtype, int4, tokens, experts, top_k, hidden, width, shared_width):
     x = view_of_wider(tokens, hidden, dtype=dtype)
-    layouts = (ops.int4_layout(x.device), "int4") if int4 else ("dense", "dense")
+    layouts = (ops.int4_layout("int4", x.device), "int4") if int4 else ("dense", "dense")
     gate_up = random_experts(layouts, experts, 2 * width, hidden, dtype, unused=[0])
     down = random_experts(layouts, experts, hidden, width, dtype, unused=[0])
     ids = (torch.rand(tokens, experts - 1).argsort(dim=1)[:, :top_k] + 1).int()
@@ -68,7 +68,7 @@ def test_the_twin_reads_the_published_code():
     weights = ExpertWeights.empty("int4", 1, 1, 32, torch.float32, "cpu")
     weights.write_values(0, torch.full((1, 4), 0xFEA98710 - 2**32, dtype=torch.int32))
     weights.write_scales(0, torch.tensor([[0.5]]))
-    assert (reference.experts._matrix(weights, 0) * 2).tolist() == [[-8, -7, -1, 0, 1, 2, 6, 7] * 4]
+    assert (weights.expanded(0, torch.float32) * 2).tolist() == [[-8, -7, -1, 0, 1, 2, 6, 7] * 4]
 
 
 @pytest.mark.parametrize("layout", ["int4-gpu", "int4-npu"])

@@ -1,11 +1,16 @@
 """The mixture of experts: sort, two grouped matmuls, and a sum in a fixed order with the shared expert."""
 
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from kimi_kernels import reference
+from kimi_kernels.codes import Code
+from kimi_kernels.errors import BackendError
 from kimi_kernels.expert_weights import ExpertWeights, Layout
 from kimi_kernels.ops.activation import swiglu
 from kimi_kernels.ops.arguments import ANY, require_indices, require_packed, require_shape
@@ -30,9 +35,19 @@ MOST_ELEMENTS = 2**31 - 1  # gathers and scatters use 32-bit offsets
 
 @triton.jit(do_not_specialize=["tokens"])
 def expert_sum_kernel(
-    routed: tl.tensor, ids: tl.tensor, weights: tl.tensor, shared: tl.tensor, shared_down: tl.tensor,
-    out: tl.tensor, tokens: tl.tensor,
-    HIDDEN: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    routed: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    shared: tl.tensor,
+    shared_down: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    HIDDEN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
 ) -> None:
     """`shared` is the shared expert's output, or with `shared_down` its gate and up rows of WIDTH each."""
     BLOCKS: tl.constexpr = (HIDDEN + N - 1) // N
@@ -49,7 +64,9 @@ def expert_sum_kernel(
                 gate = load_tokens(source, rows * (2 * WIDTH), live, at, WIDTH, K)
                 up = load_tokens(source + WIDTH, rows * (2 * WIDTH), live, at, WIDTH, K)
                 down = load_tokens(shared_down, columns * WIDTH, columns < HIDDEN, at, WIDTH, K)
-                total = dot(gated(gate.to(tl.float32), up.to(tl.float32)).to(down.dtype), tl.trans(down), total)
+                total = dot(
+                    gated(gate.to(tl.float32), up.to(tl.float32)).to(down.dtype), tl.trans(down), total
+                )
         elif shared is not None:
             pointers = shared + wide(first) * HIDDEN + rows[:, None] * HIDDEN + columns[None, :]
             total = tl.load(pointers, mask=inside, other=0.0).to(tl.float32)
@@ -69,7 +86,9 @@ def expert_sum_tiles(
 ) -> Tiles:
     """m tokens by n columns; the shared expert's down-projection, if it is fused, k columns at a time."""
     if not shared_width:
-        return vector_tiles(target, min(hidden, 1024), tokens if target.vendor == "interpreter" else 1, split_rows=True)
+        return vector_tiles(
+            target, min(hidden, 1024), tokens if target.vendor == "interpreter" else 1, split_rows=True
+        )
     if target.vendor == "interpreter":
         return matrix_tiles(target, 64, 256, 128)
     if dtype == torch.float32:
@@ -77,8 +96,13 @@ def expert_sum_tiles(
     return matrix_tiles(target, 16, 64, min(128, power_of_two(shared_width, 16)))
 
 
-def int4_layout(device: torch.device) -> Layout:
-    return "int4-npu" if target_of(device).is_ascend else "int4-gpu"
+def int4_layout(code: Code, device: torch.device, fp8_inputs: bool = False) -> Layout:
+    layout, target = reference.int4_layout(code, device, fp8_inputs), target_of(device)
+    if layout != "fp8-mma":
+        return cast(Layout, f"{code}-{'npu' if target.is_ascend else 'gpu'}")
+    if not target.is_hopper and target.vendor != "interpreter":
+        raise BackendError(f"FP8 activations need a Hopper GPU, and this is {target.arch}.")
+    return layout
 
 
 def moe(
@@ -94,20 +118,32 @@ def moe(
     require_shape([ANY, down.rows], x=x)
     if shared is not None:
         require_packed([down.rows, len(shared.gate_up) // 2], shared_down=shared.down)
-    if (gate_up.num_experts, gate_up.rows, gate_up.columns) != (down.num_experts, 2 * down.columns, down.rows):
-        raise ValueError(f"gate_up must hold {down.num_experts} matrices of [{2 * down.columns}, {down.rows}].")
-    if gate_up.layout != down.layout or down.layout not in ("dense", int4_layout(x.device)):
+    if (gate_up.num_experts, gate_up.rows, gate_up.columns) != (
+        down.num_experts,
+        2 * down.columns,
+        down.rows,
+    ):
         raise ValueError(
-            f"Expert weights must both be 'dense' or both {int4_layout(x.device)!r} on this device, "
-            f"not {gate_up.layout!r} and {down.layout!r}."
+            f"gate_up must hold {down.num_experts} matrices of [{2 * down.columns}, {down.rows}]."
         )
+    if gate_up.layout != down.layout:
+        raise ValueError(f"Expert weights must share a layout, not {gate_up.layout!r} and {down.layout!r}.")
+    if down.layout != "dense":
+        if down.layout != (wanted := int4_layout(down.code, x.device, down.layout == "fp8-mma")):
+            raise ValueError(f"Expert weights must be {wanted!r} on this device, not {down.layout!r}.")
     (tokens, hidden), top_k = x.shape, ids.shape[1]
     most_tokens = min(MOST_ELEMENTS // max(top_k * hidden, x.stride(0)), MOST_PAIRS // top_k)
     if tokens > most_tokens:
         parts = zip(x.split(most_tokens), ids.split(most_tokens), weights.split(most_tokens), strict=True)
         return torch.cat([moe(*part, gate_up, down, shared) for part in parts])
 
-    shape = {"tokens": tokens, "top_k": top_k, "experts": down.num_experts, "hidden": hidden, "width": down.columns}
+    shape = {
+        "tokens": tokens,
+        "top_k": top_k,
+        "experts": down.num_experts,
+        "hidden": hidden,
+        "width": down.columns,
+    }
     tiles = gate_up_tiles(x, **shape, int4=int(down.scales is not None))
     groups = group_by_expert(ids, down.num_experts, tiles.m) if tokens > MOST_UNSORTED_TOKENS else None
     activations = gate_up_matmul(x, gate_up, ids, groups, tiles)
@@ -115,7 +151,9 @@ def moe(
     return _sum_experts(x, down_matmul(activations, down, ids, groups, tiles), ids, weights, shared)
 
 
-def _sum_experts(x: Tensor, routed: Tensor, ids: Tensor, weights: Tensor, shared: SharedExpert | None) -> Tensor:
+def _sum_experts(
+    x: Tensor, routed: Tensor, ids: Tensor, weights: Tensor, shared: SharedExpert | None
+) -> Tensor:
     tokens, top_k, hidden = routed.shape
     shared_rows = None if shared is None else F.linear(x, shared.gate_up)
     shared_down = None if shared is None else shared.down
@@ -125,6 +163,18 @@ def _sum_experts(x: Tensor, routed: Tensor, ids: Tensor, weights: Tensor, shared
     out = x.new_empty(tokens, hidden)
     tiles = expert_sum_tiles(x, tokens=tokens, hidden=hidden, top_k=top_k, shared_width=width)
     tiles.launch(expert_sum_kernel, ceil_div(tokens, tiles.m) * ceil_div(hidden, tiles.n))(
-        routed, ids, weights, shared_rows, shared_down, out, tokens, hidden, top_k, width, tiles.m, tiles.n, tiles.k
+        routed,
+        ids,
+        weights,
+        shared_rows,
+        shared_down,
+        out,
+        tokens,
+        hidden,
+        top_k,
+        width,
+        tiles.m,
+        tiles.n,
+        tiles.k,
     )
     return out

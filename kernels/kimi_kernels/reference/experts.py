@@ -4,13 +4,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kimi_kernels.expert_weights import INT4_GROUP, ExpertWeights, Layout
+from kimi_kernels.codes import FP8_MAX, Code
+from kimi_kernels.expert_weights import ExpertWeights, Layout
 from kimi_kernels.records import SharedExpert
+from kimi_kernels.target import require_fp8
 
 
-def int4_layout(device: torch.device) -> Layout:
-    """The order in which `moe` wants INT4 weights on this device."""
-    return "int4"
+def int4_layout(code: Code, device: torch.device, fp8_inputs: bool = False) -> Layout:
+    """The order in which `moe` wants weights of this code on this device. Raises `BackendError` if it has none.
+
+    With `fp8_inputs`, `moe` rounds what it multiplies FP8 weights by to FP8 as well.
+    """
+    if code in ("fp8", "fp4"):
+        require_fp8(device, f"{'FP8' if code == 'fp8' else 'NVFP4'} experts")
+    return "fp8-mma" if fp8_inputs and code == "fp8" else code
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
@@ -35,20 +42,18 @@ def moe(
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in ids[ids >= 0].unique().tolist():
         tokens, choices = (ids == expert).nonzero(as_tuple=True)
-        hidden = swiglu(F.linear(x[tokens], _matrix(gate_up, expert)))
-        total.index_add_(0, tokens, F.linear(hidden, _matrix(down, expert)) * weights[tokens, choices, None])
+        hidden = swiglu(_project(x[tokens], gate_up, expert))
+        total.index_add_(0, tokens, _project(hidden, down, expert) * weights[tokens, choices, None])
     if shared is not None:
         total += F.linear(swiglu(F.linear(x, shared.gate_up)), shared.down)
     return total.to(x.dtype)
 
 
-def _matrix(weights: ExpertWeights, expert: int) -> Tensor:
-    """One expert's [rows, columns]. An INT4 expert is expanded only while it is in use."""
-    values, scales = weights.read(expert)
-    if scales is None:
-        return values
-    octets = values.contiguous().view(torch.uint8)  # torch_npu's shifts do not broadcast
-    codes = (
-        torch.stack((octets & 15, octets // 16), dim=-1).view(weights.rows, -1, INT4_GROUP).to(scales.dtype)
-    )
-    return ((codes - 8) * scales[..., None]).flatten(1)
+def _project(x: Tensor, weights: ExpertWeights, expert: int) -> Tensor:
+    """A quantised expert is expanded only while it is in use."""
+    if weights.layout != "fp8-mma":
+        return F.linear(x, weights.expanded(expert, x.dtype))
+    groups = x.float().unflatten(1, (-1, weights.group))
+    scales = (groups.abs().amax(-1, keepdim=True) / FP8_MAX).clamp(min=2.0**-100)
+    rounded = (groups / scales).to(torch.float8_e4m3fn).float() * scales
+    return F.linear(rounded.flatten(1), weights.expanded(expert, torch.float32)).to(x.dtype)
