@@ -1,4 +1,4 @@
-"""Serve a model over an OpenAI-compatible HTTP API."""
+"""Serve a model over OpenAI's and Anthropic's HTTP APIs."""
 
 import argparse
 import json
@@ -10,21 +10,8 @@ import sys
 from contextlib import closing
 
 from kimi_triton.errors import StartupError
+from kimi_triton.flags import parse_flags
 from kimi_triton.settings import Settings
-
-DRAIN_SECONDS = 10  # how long open requests may run on after SIGTERM or Ctrl-C
-
-
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("python -m kimi_triton.serve", description=__doc__, allow_abbrev=False)
-    group = parser.add_argument_group("server")
-    group.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
-    group.add_argument("--port", type=int, default=8000, help="0 takes any free port (default: 8000)")
-    group.add_argument(
-        "--served-model-name", nargs="+", metavar="NAME", help="the model's names in the API (default: MODEL)"
-    )
-    Settings.add_arguments(parser)
-    return parser
 
 
 def reserve_port(host: str, port: int) -> socket.socket:
@@ -34,7 +21,7 @@ def reserve_port(host: str, port: int) -> socket.socket:
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
         listener.bind((host, port))
-        listener.listen()
+        listener.listen(2048)
     except (OSError, OverflowError, TypeError) as error:
         listener.close()
         reason = getattr(error, "strerror", None) or str(error).rstrip(".")
@@ -42,27 +29,29 @@ def reserve_port(host: str, port: int) -> socket.socket:
     return listener
 
 
-def ready_message(listener: socket.socket, model_name: str) -> str:
+def ready_message(listener: socket.socket, model_name: str, can_chat: bool, needs_key: bool) -> str:
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    body = {"model": model_name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
-    curl = [
-        "curl",
-        f"{url}/v1/chat/completions",
+    path = "chat/completions" if can_chat else "completions"
+    question = (
+        {"messages": [{"role": "user", "content": "Hello"}]} if can_chat else {"prompt": "Once upon a time"}
+    )
+    body = json.dumps({"model": model_name, **question, "max_tokens": 64})
+    headers = [
         "-H",
         "Content-Type: application/json",
-        "-d",
-        json.dumps(body),
+        *(["-H", "Authorization: Bearer KEY"] if needs_key else []),
     ]
-    return f"Serving {model_name} at {url}\nTry it:\n  {shlex.join(curl)}"
+    curl = shlex.join(["curl", f"{url}/v1/{path}", *headers, "-d", body])
+    return f"Serving {model_name} at {url}\nTry it:\n  {curl}"
 
 
-def serve(settings: Settings, listener: socket.socket, model_names: list[str]) -> None:
+def serve(settings: Settings, listener: socket.socket, arguments: argparse.Namespace) -> None:
     # Imported here to keep --help quick.
-    import uvicorn
-
     from kimi_triton.api.app import build_app
-    from kimi_triton.api.service import ChatService
+    from kimi_triton.api.metrics import Metrics
+    from kimi_triton.api.server import Server
+    from kimi_triton.api.service import Service
     from kimi_triton.checkpoint import resolve_model
     from kimi_triton.config import load_model_config
     from kimi_triton.engine.client import EngineClient
@@ -71,23 +60,47 @@ def serve(settings: Settings, listener: socket.socket, model_names: list[str]) -
     # The small files come first, so that a fault in them is reported before the long load.
     folder = resolve_model(settings.model, weights=False)
     renderer = load_renderer(folder, load_model_config(folder, settings.hf_overrides))
+    names = arguments.served_model_name or [settings.model]
     with closing(EngineClient(settings)) as engine:
-        app = build_app(ChatService(engine, renderer, model_names))
-        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=DRAIN_SECONDS)
-        print(ready_message(listener, model_names[0]), flush=True)
-        uvicorn.Server(config).run([listener])
+        service = Service(
+            engine,
+            renderer,
+            names,
+            max_open=settings.max_num_seqs * settings.data_parallel_size + arguments.max_queue_length,
+            constrain_auto=arguments.constrain_auto_tool_calls,
+            template_defaults=arguments.default_chat_template_kwargs,
+        )
+        metrics = Metrics(engine, settings, names[0])
+        app = build_app(service, metrics, arguments.api_key)
+        server = Server(
+            app, engine, None if arguments.disable_log_stats else metrics, arguments.shutdown_timeout
+        )
+        print(
+            ready_message(listener, names[0], renderer.template is not None, bool(arguments.api_key)),
+            flush=True,
+        )
+        # While a worker thread renders, the loop waits this long for the lock after each write to a socket.
+        sys.setswitchinterval(0.0005)
+        try:
+            server.run([listener])
+        finally:
+            if server.failure:  # outranks the status of a signal that came too
+                sys.exit(f"error: {server.failure}")
 
 
 def main() -> None:
-    arguments = build_parser().parse_args()
+    arguments = parse_flags(sys.argv[1:])
     logging.basicConfig(format="%(message)s")
-    logging.getLogger("kimi_triton").setLevel(logging.INFO)
+    logger = logging.getLogger("kimi_triton")
+    logger.setLevel(logging.INFO)
+    for note in arguments.notes:
+        logger.info(note)
     # Unwinding stops the engine's process. uvicorn passes the signal on to here once it has drained.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
         settings = Settings.from_arguments(arguments)
         with reserve_port(arguments.host, arguments.port) as listener:
-            serve(settings, listener, arguments.served_model_name or [settings.model])
+            serve(settings, listener, arguments)
     except StartupError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

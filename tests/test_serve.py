@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from kimi_triton.errors import StartupError
-from kimi_triton.serve import reserve_port
+from kimi_triton.serve import ready_message, reserve_port
 from tests.support.server import MINI_KIMI, ROOT, SERVE, colour_question, run_server
 
 httpx = pytest.importorskip("httpx")
@@ -20,6 +20,7 @@ openai = pytest.importorskip("openai")
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"messages": HELLO, "ignore_eos": True, "logprobs": True, "temperature": 0}
+LONG_CONTEXT = ["--hf-overrides.text_config.max_position_embeddings", 65536, "--max-model-len", 65536]
 
 
 def fail_to_start(*arguments):
@@ -48,29 +49,58 @@ def test_triton_kernels_tell_the_colour_of_a_picture():
     assert (reply.choices[0].message.reasoning_content, reply.choices[0].message.content) == ("Look", "blue")
 
 
+def endless_stream(client):
+    stream = client.chat.completions.create(model=None, messages=HELLO, stream=True, extra_body=ENDLESS)
+    next(stream)
+    return stream
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_the_printed_request_works_and_sigterm_leaves_nothing():
-    with run_server("--model", MINI_KIMI, "--kernels", "torch") as server:
+def test_the_printed_request_works_and_sigterm_drains_and_leaves_nothing():
+    flags = ["--kernels", "torch", "--trust-remote-code", "--shutdown-timeout", 3, *LONG_CONTEXT]
+    with run_server("--model", MINI_KIMI, *flags) as server, server.client() as client:
+        assert "--trust-remote-code needs no action" in server.log.read_text()
         program, url, *_, body = shlex.split(server.log.read_text().splitlines()[-1])
         reply = httpx.post(url, json=json.loads(body) | {"temperature": 0}, timeout=60).json()
         assert (program, reply["choices"][0]["message"]["content"]) == ("curl", "Hello, I am mini Kimi.")
         assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
-        engine = engine_pid(server)
+
+        engine, endless = engine_pid(server), endless_stream(client)
+        short = client.completions.create(
+            model=None, prompt="a", stream=True, extra_body={"ignore_eos": True}
+        )
         server.process.terminate()
+        assert list(short)[-1].choices[0].finish_reason == "length"
+        with pytest.raises(openai.APIError, match="shut down"):
+            list(endless)
         assert server.process.wait(30) == 0
         assert not Path(f"/proc/{engine}").exists()
         assert "Traceback" not in server.log.read_text()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_dead_engine_fails_open_streams_and_health():
-    with run_server(MINI_KIMI, "--kernels", "torch") as server, server.client() as client:
-        stream = client.chat.completions.create(model=None, messages=HELLO, stream=True, extra_body=ENDLESS)
-        next(stream)
-        os.kill(engine_pid(server), signal.SIGKILL)
-        with pytest.raises(openai.APIError, match="killed by signal 9"):
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [(signal.SIGKILL, "killed by signal 9"), pytest.param(signal.SIGSTOP, "engine", marks=pytest.mark.slow)],
+    ids=["dead", "stalled"],
+)
+def test_a_failed_engine_fails_open_streams_health_and_the_process(fault, cause):
+    flags = ["--kernels", "torch", "--step-timeout", 10, *LONG_CONTEXT]
+    with run_server(MINI_KIMI, *flags) as server, server.client() as client, httpx.Client() as http:
+        engine, stream = engine_pid(server), endless_stream(client)
+        os.kill(engine, fault)
+        with pytest.raises(openai.APIError, match=cause):
             list(stream)
-        assert httpx.get(f"{server.url}/health").status_code == 503
+        assert http.get(f"{server.url}/health").status_code == 503
+        assert server.process.wait(60) == 1
+        assert server.log.read_text().splitlines()[-1].startswith("error: The engine")
+        assert not Path(f"/proc/{engine}").exists()
+
+
+def test_a_model_without_a_template_is_shown_a_text_completion():
+    with reserve_port("127.0.0.1", 0) as listener:
+        _, url, *_, body = shlex.split(ready_message(listener, "base", False, False).splitlines()[-1])
+    assert url.endswith("/v1/completions") and "prompt" in json.loads(body)
 
 
 def test_a_busy_port_is_reported_before_the_model_is_read():

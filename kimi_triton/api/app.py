@@ -1,63 +1,155 @@
-"""The routes."""
+"""The HTTP application: who may ask, the path of a request, and how a failure is told."""
 
+import asyncio
+import hmac
 import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kimi_triton.api.chat_request import parse_body
-from kimi_triton.api.chat_response import ChatCompletionWriter
 from kimi_triton.api.errors import ApiError
-from kimi_triton.api.service import ChatService
-from kimi_triton.api.transport import EventStream, json_response, read_json, while_connected
+from kimi_triton.api.generation import Event, generate
+from kimi_triton.api.metrics import Metrics
+from kimi_triton.api.routes import ROUTES, Route, add_to_openapi
+from kimi_triton.api.service import Service
+from kimi_triton.api.transport import json_response, parse_body, read_body, send_events, while_connected
+from kimi_triton.api.writer import Writer
 from kimi_triton.errors import RequestError
 
+_OPEN_PATHS = ("/health", "/metrics")  # probes and scrapers carry no key
+_WORKERS = ThreadPoolExecutor(32, "request")  # more than the cores, since some only wait for a download
 
-def build_app(service: ChatService) -> FastAPI:
-    app = FastAPI(title="kimi-triton", openapi_url=None)
-    for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
+T = TypeVar("T")
+
+
+def build_app(service: Service, metrics: Metrics, api_keys: Sequence[str] = ()) -> FastAPI:
+    app = FastAPI(title="kimi-triton", version="1", openapi_url=None)
+    for kind in (ApiError, RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
+    if api_keys:
+        app.add_middleware(_RequireKey, api_keys=api_keys)
+    for path, route in ROUTES.items():
+        app.add_route(path, _Endpoint(service, metrics, route), ["POST"])  # type: ignore[arg-type]
     started = int(time.time())
+
+    def card(name: str) -> dict[str, Any]:
+        common = {"object": "model", "created": started, "owned_by": "kimi-triton"}
+        return {"id": name, **common, "max_model_len": service.engine.limits.max_model_len}
 
     @app.get("/health")
     async def health() -> Response:
         service.require_engine()
         return Response()
 
+    @app.get("/metrics")
+    async def prometheus_metrics() -> Response:
+        return Response(metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+
     @app.get("/v1/models")
     async def models() -> Response:
-        card = {"object": "model", "created": started, "owned_by": "kimi-triton"}
-        card["max_model_len"] = service.engine.limits.max_model_len
-        return json_response(
-            {"object": "list", "data": [{"id": name} | card for name in service.model_names]}
-        )
+        return json_response({"object": "list", "data": [card(name) for name in service.model_names]})
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        body = parse_body(await read_json(request))
-        reply = await service.accept(body.to_request())
-        writer = ChatCompletionWriter(reply, service.model_names[0], service.renderer.tokenizer)
-        if body.stream:
-            return EventStream(writer.chunks(body.stream_options))
-        return json_response(await while_connected(request.receive, writer.whole()))
+    @app.get("/v1/models/{name:path}", include_in_schema=False)
+    async def model(name: str) -> Response:
+        service.require_model(name)
+        return json_response(card(name)) if name else await models()
+
+    @app.get("/openapi.json", include_in_schema=False)
+    def description() -> Response:
+        return json_response(add_to_openapi(app.openapi()))
 
     return app
 
 
+@dataclass(frozen=True)
+class _Endpoint:
+    """Holds a request's place in the queue from its first byte to its last, and ends it if the client leaves."""
+
+    service: Service
+    metrics: Metrics
+    route: Route
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        arrival = time.monotonic()
+        self.service.require_engine()
+        with self.service.places(1), suppress(ClientDisconnect):
+            body = await read_body(Request(scope, receive))
+            await while_connected(receive, self._answer(body, arrival, scope, receive, send))
+
+    async def _answer(
+        self, body: bytearray, arrival: float, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        answer = await _off_loop(self._prepare, body)
+        if isinstance(answer, Writer):
+            reply = answer.reply
+            with self.service.places(max(len(reply.choices) - 1, 0)):
+                events = generate(self.service.engine, self.metrics, reply, arrival)
+                if answer.stream:
+                    return await send_events(send, answer.chunks(events), answer.keep_alive)
+                by_choice: list[list[Event]] = [[] for _ in reply.choices]
+                async with aclosing(events):
+                    async for event in events:
+                        by_choice[event.index].append(event)
+            answer = await _off_loop(_whole_response, answer, by_choice)
+        await answer(scope, receive, send)
+
+    def _prepare(self, raw: bytearray) -> Writer | Response:
+        given = parse_body(raw)
+        raw.clear()  # it may be large, and the reply may take minutes
+        body = self.route.body.parse(given)
+        self.service.require_model(body.model)
+        answer = self.route.answer(self.service, body)
+        return answer if isinstance(answer, Writer) else json_response(answer)
+
+
+def _whole_response(writer: Writer, by_choice: list[list[Event]]) -> Response:
+    return json_response(writer.whole([Event.join(events) for events in by_choice]))
+
+
+async def _off_loop(work: Callable[..., T], *arguments: Any) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_WORKERS, work, *arguments)
+
+
+class _RequireKey:
+    def __init__(self, app: ASGIApp, api_keys: Sequence[str]) -> None:
+        self._app, self._keys = app, [key.encode() for key in api_keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http" and scope["path"] not in _OPEN_PATHS and not self._has_key(scope):
+            error = ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
+            app = await _error_response(Request(scope), error)
+        await app(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        offered = [headers.get(b"x-api-key", b""), token.strip() if scheme.lower() == b"bearer" else b""]
+        return any(hmac.compare_digest(each, key) for each in offered for key in self._keys)
+
+
 async def _error_response(request: Request, error: Exception) -> Response:
+    path, headers = request.scope["path"], {}
     match error:
         case ApiError():
             failure = error
         case RequestError():
             failure = ApiError(400, str(error), error.param)
         case HTTPException():
-            failure = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}.")
-        case ClientDisconnect():
-            failure = ApiError(499, "The client hung up.")
+            failure = ApiError(error.status_code, f"{error.detail}: {request.method} {path}.")
+            headers = dict(error.headers or {})
         case _:  # Starlette raises it again afterwards, which logs the traceback
             failure = ApiError(500, "The server failed; its log has the cause.")
-    response = json_response(failure.openai_body(), failure.status)
-    if isinstance(error, HTTPException):
-        response.headers.update(error.headers or {})
+    body = failure.anthropic_body() if path.startswith("/v1/messages") else failure.openai_body()
+    response = json_response(body, failure.status)
+    advice = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+    response.headers.update(advice.get(failure.status, headers))
     return response

@@ -1,91 +1,66 @@
 """A reply as an OpenAI chat completion, whole or in chunks."""
 
-import time
-import uuid
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from typing import Any
 
-from kimi_triton.api.chat_request import StreamOptions
-from kimi_triton.api.errors import ApiError
-from kimi_triton.api.service import Reply, ReplyEvent
-from kimi_triton.api.transport import data_event
+from kimi_triton.api.choices_writer import ChoicesWriter, finite
+from kimi_triton.api.fields import ChoicesBody
+from kimi_triton.api.generation import Event, Reply
 from kimi_triton.prompt import Tokenizer
+from kimi_triton.reply import CallDelta
 
-_LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
 
+class ChatCompletionWriter(ChoicesWriter):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-class ChatCompletionWriter:
-    def __init__(self, reply: Reply, model_name: str, tokenizer: Tokenizer) -> None:
-        self._reply, self._tokenizer = reply, tokenizer
-        self._header = {
-            "id": f"chatcmpl-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model_name,
-        }
+    def __init__(self, reply: Reply, body: ChoicesBody, tokenizer: Tokenizer) -> None:
+        super().__init__(reply, body, tokenizer)
+        self._started: set[int] = set()
 
-    async def whole(self) -> dict[str, Any]:
-        async with aclosing(self._reply.events) as source:
-            events = [event async for event in source]
-        reasoning = "".join(event.text.reasoning for event in events)
-        content = "".join(event.text.content for event in events)
-        choice = {
-            "index": 0,
-            "message": {"role": "assistant", "content": content, **_reasoning_fields(reasoning or None)},
-            "logprobs": self._logprobs(events),
-            "finish_reason": events[-1].finish_reason,
-        }
-        usage = self._usage(len(events))
-        return self._header | {"object": "chat.completion", "choices": [choice], "usage": usage}
+    def whole(self, events: list[Event]) -> dict[str, Any]:
+        return super().whole(events) | self._prompt_logprobs(0)
 
-    async def chunks(self, options: StreamOptions) -> AsyncGenerator[bytes, None]:
-        header = self._header | {"object": "chat.completion.chunk"}
-        num_tokens = 0
+    def _whole_choice(self, event: Event) -> dict[str, Any]:
+        text = event.text
+        message = {"role": "assistant", "content": text.content, **_reasoning_fields(text.reasoning or None)}
+        if text.calls:
+            message |= {"content": text.content or None, "tool_calls": [_call(call) for call in text.calls]}
+        return self._choice(event, message=message)
 
-        def chunk(delta: dict[str, Any], logprobs: Any = None, finish_reason: str | None = None) -> bytes:
-            choice = {"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
-            usage = self._usage(num_tokens) if options.continuous_usage_stats else None
-            return data_event(header | {"choices": [choice], "usage": usage})
+    def write(self, event: Event) -> bytes:
+        data, text = b"", event.text
+        if event.index not in self._started:  # not sooner: load generators time the first chunk as a token
+            self._started.add(event.index)
+            role = {"role": "assistant", "content": ""}
+            data = self._chunk({"index": event.index, "delta": role, "logprobs": None, "finish_reason": None})
+        delta: dict[str, Any] = _reasoning_fields(text.reasoning) if text.reasoning else {}
+        if text.content:
+            delta["content"] = text.content
+        if text.calls:
+            delta["tool_calls"] = [{"index": call.index} | _call(call) for call in text.calls]
+        if delta or event.logprobs or event.finish_reason:
+            data += self._chunk(self._choice(event, delta=delta))
+        return data
 
-        try:
-            async with aclosing(self._reply.events) as events:
-                async for event in events:
-                    if num_tokens == 0:  # not sooner: load generators time the first chunk as the first token
-                        yield chunk({"role": "assistant", "content": ""})
-                    num_tokens += 1
-                    delta = _reasoning_fields(event.text.reasoning) if event.text.reasoning else {}
-                    if event.text.content:
-                        delta["content"] = event.text.content
-                    if delta or event.logprobs or event.finish_reason:
-                        yield chunk(delta, self._logprobs([event]), event.finish_reason)
-            if options.include_usage:
-                yield data_event(header | {"choices": [], "usage": self._usage(num_tokens)})
-        except ApiError as error:  # the status is already sent
-            yield data_event(error.openai_body())
-        yield b"data: [DONE]\n\n"
-
-    def _usage(self, num_tokens: int) -> dict[str, int]:
-        prompt = self._reply.num_prompt_tokens
-        return {"prompt_tokens": prompt, "completion_tokens": num_tokens, "total_tokens": prompt + num_tokens}
-
-    def _logprobs(self, events: list[ReplyEvent]) -> dict[str, Any] | None:
+    def _choice(self, event: Event, **fields: Any) -> dict[str, Any]:
         entries = [
-            self._scored_token(event.token_id, event.logprobs.logprob)
-            | {"top_logprobs": [self._scored_token(*other) for other in event.logprobs.top]}
-            for event in events
-            if event.logprobs
+            self._scored_token(token_id, scores.logprob)
+            | {"top_logprobs": [self._scored_token(*other) for other in scores.top]}
+            for token_id, scores in zip(event.token_ids, event.logprobs, strict=False)
         ]
-        return {"content": entries} if entries else None
+        logprobs = {"content": entries} if entries else None
+        return {"index": event.index, **fields, "logprobs": logprobs, "finish_reason": event.finish_reason}
 
     def _scored_token(self, token_id: int, logprob: float) -> dict[str, Any]:
         raw = self._tokenizer.token_bytes(token_id)
-        return {
-            "token": raw.decode(errors="replace"),
-            "bytes": [*raw],
-            "logprob": max(logprob, _LOWEST_LOGPROB),
-        }
+        return {"token": raw.decode(errors="replace"), "bytes": [*raw], "logprob": finite(logprob)}
 
 
-def _reasoning_fields(reasoning: str | None) -> dict[str, str | None]:
+def _call(call: CallDelta) -> dict[str, Any]:
+    if call.name is None:
+        return {"function": {"arguments": call.arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _reasoning_fields(reasoning: str | None) -> dict[str, Any]:
     """Moonshot's clients read the first name, and vLLM's the second."""
     return {"reasoning_content": reasoning, "reasoning": reasoning}

@@ -1,25 +1,32 @@
 """JSON in, JSON or server-sent events out, and clients that hang up."""
 
 import asyncio
-import json
-from collections.abc import AsyncGenerator, Coroutine
-from contextlib import aclosing, suppress
-from typing import Any, NoReturn, TypeVar
+import time
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from contextlib import aclosing
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
-from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import Receive, Send
 
 from kimi_triton.api.errors import ApiError
+from kimi_triton.api.json_text import decode_object, encode
 
 MAX_BODY_BYTES = 256 * 2**20
+MAX_BODY_ITEMS = 8 * 2**20  # parsing holds the interpreter's lock, for a time that grows with this
+KEEP_ALIVE_SECONDS = 10.0
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+]
 
 T = TypeVar("T")
 
 
-async def read_json(request: Request) -> dict[str, Any]:
-    """The content type is not consulted, so `curl -d` works as it is."""
+async def read_body(request: Request) -> bytearray:
     too_large = ApiError(413, f"The request body is over the limit of {MAX_BODY_BYTES} bytes.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
@@ -28,45 +35,58 @@ async def read_json(request: Request) -> dict[str, Any]:
         body += chunk
         if len(body) > MAX_BODY_BYTES:
             raise too_large
+    return body
+
+
+def parse_body(body: bytearray) -> dict[str, Any]:
+    """The content type is not consulted, so `curl -d` works as it is."""
+    if len(body) > MAX_BODY_ITEMS and sum(map(body.count, b",[{")) > MAX_BODY_ITEMS:
+        raise ApiError(413, f"The request body is over the limit of {MAX_BODY_ITEMS} commas and brackets.")
     try:
-        value = json.loads(body, parse_constant=_refuse_constant)
-    except RecursionError:
-        raise ApiError(400, "The request is nested too deeply.") from None
+        return decode_object(body)
     except ValueError as error:
         raise ApiError(400, f"The request body is not valid JSON: {error}.") from None
-    if not isinstance(value, dict):
-        raise ApiError(400, "The request body must be a JSON object.")
-    return value
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON number")
-
-
-def _encode(value: Any) -> bytes:
-    # ASCII only: an error may quote a lone surrogate, and some clients take U+2028 for the end of an event.
-    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
 
 
 def json_response(value: Any, status: int = 200) -> Response:
-    return Response(_encode(value), status, media_type="application/json")
+    return Response(encode(value), status, media_type="application/json")
 
 
 def data_event(value: Any) -> bytes:
-    return b"data: " + _encode(value) + b"\n\n"
+    return b"data: " + encode(value) + b"\n\n"
 
 
-class EventStream(StreamingResponse):
-    """Closes its source when the client leaves, which Starlette leaves to the garbage collector."""
+def named_event(value: dict[str, Any]) -> bytes:
+    return b"event: " + value["type"].encode() + b"\n" + data_event(value)
 
-    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
-        super().__init__(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-        self._events = events
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._events):
-            with suppress(ClientDisconnect):
-                await while_connected(receive, self.stream_response(send))
+async def send_events(
+    send: Send, events: AsyncGenerator[bytes, None], keep_alive: Callable[[], bytes]
+) -> None:
+    """Each item is whole events, so that a keep-alive can fall between any two."""
+    last_sent = time.monotonic()
+
+    async def write(data: bytes) -> None:
+        nonlocal last_sent
+        last_sent = time.monotonic()
+        await send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def fill_silences() -> None:
+        while True:
+            await asyncio.sleep(last_sent + KEEP_ALIVE_SECONDS - time.monotonic())
+            if time.monotonic() >= last_sent + KEEP_ALIVE_SECONDS:
+                await write(keep_alive())
+
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    filler = asyncio.create_task(fill_silences())
+    try:
+        async with aclosing(events):
+            async for data in events:
+                if data:
+                    await write(data)
+    finally:
+        filler.cancel()
+    await send({"type": "http.response.body"})
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:

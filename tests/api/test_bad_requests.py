@@ -1,7 +1,7 @@
 import copy
 import json
+import socket
 
-import httpx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,14 +11,8 @@ from tests.support.server import colour_question, image_part
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
 
 
-@pytest.fixture(scope="module")
-def http(server):
-    with httpx.Client(base_url=server.url, timeout=60) as opened:
-        yield opened
-
-
-def post(http, body):
-    return http.post("/v1/chat/completions", content=body if isinstance(body, bytes) else json.dumps(body))
+def post(http, body, path="/v1/chat/completions"):
+    return http.post(path, content=body if isinstance(body, bytes) else json.dumps(body))
 
 
 def said(content):
@@ -38,7 +32,6 @@ def assert_refused(response, status, cause):
         ({"messages": None}, "messages is invalid"),
         ({"messages": []}, "at least one message"),
         ({"messages": [{"role": "robot"}]}, "messages[0].role"),
-        ({"messages": [{"role": "assistant", "content": "a", "partial": True}]}, "partial is not supported"),
         (said(5), "messages[0].content"),
         (said("\ud83d"), "lone surrogate"),
         (said("~" * 5000), "4096"),
@@ -54,12 +47,18 @@ def assert_refused(response, status, cause):
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"stop": [""]}, "stop"),
         ({"stop": "a" * 2000}, "1024"),
-        ({"n": 2}, "n is supported only as 1"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"n": 129}, "n is invalid: Input should be less than or equal to 128"),
+        ({"response_format": {"type": "yaml"}}, "response_format"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [{"type": "function"}]}, "tools[0].function"),
-        ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "strict"),
-        ({"best_of": 3}, "best_of is not supported"),
+        ({"tools": [{"type": "function", "function": {"name": "f", "description": "a" * 2**21}}]}, "2097152"),
+        ({"logit_bias": {"a": 1}}, "logit_bias"),
+        ({"logit_bias": {"99999": 1}}, "logit_bias"),
+        ({"cache_salt": "\ud800"}, "lone surrogate"),
+        ({"prompt_logprobs": 1}, "cannot be streamed"),
+        ({"enable_thinking": True, "thinking": {"type": "disabled"}}, "one switch"),
+        ({"guided_json": {}}, "guided_json is not supported"),
+        ({"best_of": 3}, "best_of is supported only as 1"),
         ({"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
         ({"chat_template_kwargs": {"thinking": "false"}}, "true or false"),
     ],
@@ -72,15 +71,58 @@ def test_bad_bodies_routes_and_models(http):
     assert_refused(post(http, b"{"), 400, "not valid JSON")
     assert_refused(post(http, b'"\xff"'), 400, "not valid JSON")
     assert_refused(post(http, b"[]"), 400, "JSON object")
-    for depth in (900, 100_000):
-        nested = json.dumps(HELLO | {"chat_template_kwargs": {"a": "@"}}).replace(
-            '"@"', "[" * depth + "]" * depth
-        )
-        assert post(http, nested.encode()).status_code in (200, 400)
+    assert_refused(post(http, b'{"temperature": 1e999}'), 400, "infinity")
+    for depth in (129, 100_000):
+        assert_refused(post(http, b'{"a":' + b"[" * depth + b"]" * depth + b"}"), 400, "limit of 128 levels")
     assert_refused(post(http, HELLO | {"model": "other"}), 404, "'mini'")
     assert_refused(http.get("/v1/nothing"), 404, "/v1/nothing")
     assert_refused(http.get("/v1/chat/completions"), 405, "GET")
     assert post(http, HELLO).status_code == 200
+
+
+def test_size_limits(http):
+    assert_refused(post(http, b'{"a":[' + b"0," * 2**23 + b"0]}"), 413, "8388608")
+    assert_refused(post(http, said("a" * (2**24 + 1))), 413, "16777216")
+    with socket.create_connection((http.base_url.host, http.base_url.port)) as connection:
+        connection.sendall(b"POST /tokenize HTTP/1.1\r\nHost: a\r\nContent-Length: 268435457\r\n\r\n")
+        assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+ASKED = HELLO["messages"]
+PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": ""}}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "cause"),
+    [
+        ("/v1/completions", {"prompt": []}, "empty"),
+        ("/v1/completions", {"prompt": [1, "a"]}, "str where a token id belongs"),
+        ("/v1/completions", {"prompt": ["a", 1]}, "text, token ids"),
+        ("/v1/completions", {"prompt": [[1], [10**9]]}, "ids run from 0"),
+        ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix"),
+        ("/v1/completions", {"prompt": "a", "max_tokens": 0}, "only with echo"),
+        ("/v1/completions", {"prompt": ["a"] * 100, "n": 100}, "10000 replies"),
+        ("/v1/messages", {"messages": ASKED}, "max_tokens is invalid"),
+        ("/v1/messages", HELLO | said([{"type": "text"}]), "messages[0].content[0].text is invalid"),
+        ("/v1/messages", HELLO | said([PDF]), "messages[0].content[0].source.type is invalid"),
+        ("/v1/messages", HELLO | said([{"type": "thinking"}]), "role user cannot hold"),
+        ("/v1/messages", HELLO | {"tools": [{"type": "web_search_20250305", "name": "a"}]}, "tools[0].type"),
+        ("/v1/messages", HELLO | {"mcp_servers": []}, "mcp_servers is not supported"),
+        ("/v1/responses", {"input": "a", "previous_response_id": "b"}, "nothing is stored"),
+        ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "input[0] is invalid"),
+        ("/v1/responses", {"input": [{"role": "user"}]}, "input[0].content is invalid"),
+        ("/v1/responses", {"input": "a", "tools": [{"type": "file_search"}]}, "file_search"),
+        ("/v1/responses", {"input": "a", "truncation": "auto"}, "truncation"),
+        ("/tokenize", {}, "either prompt or messages"),
+        ("/tokenize", {"prompt": "a", "messages": ASKED}, "messages cannot be given with prompt"),
+        ("/detokenize", {"tokens": [-1]}, "ids run from 0"),
+    ],
+)
+def test_the_other_routes_name_a_bad_field(http, path, body, cause):
+    response = post(http, body, path)
+    assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
+    assert cause in response.json()["error"]["message"]
+    assert response.json().get("type") == ("error" if path == "/v1/messages" else None)
 
 
 CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}
@@ -102,6 +144,47 @@ FULL = {
     "logprobs": True,
     "top_logprobs": 1,
     "n": 1,
+    "top_k": 1,
+    "min_tokens": 0,
+    "logit_bias": {"1": 1},
+    "cache_salt": "a",
+    "thinking": {"budget_tokens": 1},
+    "tool_choice": {"type": "function", "function": {"name": "f"}},
+    "response_format": {"type": "text"},
+    "max_tokens": 1,
+}
+SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}}
+USE = {"type": "tool_use", "id": "a", "name": "f", "input": {}}
+RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "text", "text": "b"}]}
+FULL_BODIES = {
+    "/v1/chat/completions": FULL,
+    "/v1/completions": {
+        "prompt": [[1], "a"],
+        "echo": True,
+        "logprobs": 1,
+        "prompt_logprobs": 2,
+        "max_tokens": 1,
+    },
+    "/v1/messages": {
+        "system": [{"type": "text", "text": "s"}],
+        "messages": [*ASKED, {"role": "assistant", "content": [USE]}, {"role": "user", "content": [RESULT]}],
+        "tools": [{"name": "f", "input_schema": SCHEMA}],
+        "tool_choice": {"type": "tool", "name": "f"},
+        "stop_sequences": ["a"],
+        "max_tokens": 1,
+    },
+    "/v1/responses": {
+        "input": [
+            *ASKED,
+            {"type": "reasoning", "encrypted_content": "kimi1:_"},
+            {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{"},
+            {"type": "function_call_output", "call_id": "a", "output": "b"},
+        ],
+        "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "f"}]}],
+        "text": {"format": {"type": "json_schema", "name": "a", "schema": SCHEMA}},
+        "metadata": {"a": "b"},
+        "max_output_tokens": 1,
+    },
 }
 ODD_VALUES = [
     None,
@@ -125,12 +208,20 @@ def paths(value):
     return [(key, *rest) for key in keys for rest in [(), *paths(value[key])]]
 
 
-@settings(max_examples=200)
-@given(st.sampled_from(paths(FULL)), st.sampled_from(ODD_VALUES))
-def test_an_odd_value_anywhere_is_never_a_server_error(http, path, value):
-    body = parent = copy.deepcopy(FULL)
+@pytest.mark.parametrize("route", FULL_BODIES)
+@settings(max_examples=100)
+@given(st.data())
+def test_an_odd_value_anywhere_is_never_a_server_error(http, route, data):
+    body = parent = copy.deepcopy(FULL_BODIES[route])
+    path = data.draw(st.sampled_from([path for path in paths(body) if not path[0].startswith("max_")]))
     for key in path[:-1]:
         parent = parent[key]
-    parent[path[-1]] = value
-    response = post(http, body | {"max_tokens": 1})
+    parent[path[-1]] = data.draw(st.sampled_from(ODD_VALUES))
+    response = post(http, body, route)
     assert response.status_code in (200, 400, 404), response.text
+
+
+@pytest.mark.parametrize("route", FULL_BODIES)
+def test_those_bodies_are_good_as_they_are(http, route):
+    response = post(http, FULL_BODIES[route], route)
+    assert response.status_code == 200, response.text

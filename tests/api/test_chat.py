@@ -2,10 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 
-from examples.train_mini_kimi.lessons import CALL_ID, WEATHER_TOOL
 from tests.support.server import colour_question
 
 
@@ -15,12 +13,13 @@ def ask(client, question, **options):
     return client.chat.completions.create(model="mini", messages=messages, **options)
 
 
-def test_models_and_health(server, client):
+def test_models_and_health(http, client):
     assert [(model.id, model.max_model_len) for model in client.models.list()] == [
         ("mini", 4096),
         ("alias", 4096),
     ]
-    assert httpx.get(f"{server.url}/health").status_code == 200
+    assert client.models.retrieve("alias").id == "alias"
+    assert http.get("/health").status_code == 200
 
 
 def test_reasoning_answer_and_usage(client):
@@ -34,11 +33,8 @@ def test_reasoning_answer_and_usage(client):
     assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (15, 7, 22)
 
 
-@pytest.mark.parametrize("switch", ["thinking", "enable_thinking"])
-def test_thinking_can_be_turned_off(client, switch):
-    message = (
-        ask(client, "What is 2+2?", extra_body={"chat_template_kwargs": {switch: False}}).choices[0].message
-    )
+def test_thinking_can_be_turned_off(client):
+    message = ask(client, "What is 2+2?", reasoning_effort="none").choices[0].message
     assert (message.reasoning_content, message.content) == (None, "4")
 
 
@@ -108,16 +104,22 @@ def test_a_seed_repeats_a_sample(client):
     assert sample(1) == sample(1) != sample(2)
 
 
-def test_tools_and_their_results_reach_the_model(client):
-    messages = [{"role": "user", "content": "What is the weather in Paris?"}]
-    written = ask(client, messages, tools=[WEATHER_TOOL]).choices[0].message.content
-    assert f'{CALL_ID}<|tool_call_argument_begin|>{{"city":"Paris"}}' in written
-    function = {"name": "get_weather", "arguments": '{"city":"Paris"}'}
-    messages += [
-        {"role": "assistant", "tool_calls": [{"id": CALL_ID, "type": "function", "function": function}]},
-        {"role": "tool", "tool_call_id": CALL_ID, "content": "rainy"},
-    ]
-    assert ask(client, messages, tools=[WEATHER_TOOL]).choices[0].message.content == "It is rainy."
+def test_each_choice_has_its_own_sample_and_the_prompt_counts_once(client):
+    options = {"temperature": 8, "seed": 1, "max_tokens": 6, "extra_body": {"ignore_eos": True}}
+    one, three = ask(client, "Hello", **options), ask(client, "Hello", n=3, **options)
+    messages = [choice.message for choice in three.choices]
+    assert one.choices[0].message == messages[0] != messages[1] != messages[2]
+    assert (three.usage.prompt_tokens, three.usage.completion_tokens) == (one.usage.prompt_tokens, 18)
+    pieces = [chunk.choices[0] for chunk in ask(client, "Hello", n=3, stream=True, **options)]
+    for index, message in enumerate(messages):
+        deltas = [piece.delta for piece in pieces if piece.index == index]
+        assert deltas[0].role == "assistant"
+        assert "".join(getattr(delta, "reasoning", "") for delta in deltas) == (message.reasoning or "")
+
+
+def test_a_thinking_budget_closes_the_reasoning(client):
+    message = ask(client, "What is 3+4?", extra_body={"thinking_token_budget": 2}).choices[0].message
+    assert message.reasoning == "Add three"
 
 
 def test_fields_that_ask_for_nothing_are_accepted(client):

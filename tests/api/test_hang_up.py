@@ -3,22 +3,28 @@
 import httpx
 import pytest
 
-from tests.support.server import MINI_KIMI, run_server
-
-HELLO = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0}
+from tests.support.server import read_metrics, wait_until
 
 
-def test_a_dropped_request_frees_the_only_slot():
-    pytest.importorskip("fastapi")
-    # Left to run, a request for 65,536 tokens would hold the slot far past the timeout below.
-    overrides = '{"text_config": {"max_position_embeddings": 65536}}'
-    flags = ["--max-num-seqs", 1, "--hf-overrides", overrides, "--max-model-len", 65536]
-    with run_server(MINI_KIMI, "--kernels", "torch", *flags) as server:
-        url, endless = f"{server.url}/v1/chat/completions", HELLO | {"ignore_eos": True}
-        with httpx.stream("POST", url, json=endless | {"stream": True}, timeout=60) as response:
-            assert next(response.iter_lines()).startswith("data: ")
-        with pytest.raises(httpx.ReadTimeout):
-            httpx.post(url, json=endless, timeout=httpx.Timeout(60, read=0.5))
-        reply = httpx.post(url, json=HELLO, timeout=60).json()
-        assert reply["choices"][0]["message"]["content"] == "Hello, I am mini Kimi."
-        assert "Traceback" not in server.log.read_text()
+ENDLESS = {"messages": [{"role": "user", "content": "Hello"}], "ignore_eos": True, "n": 2}
+
+
+def test_a_dropped_request_returns_its_pages(server, http):
+    before = read_metrics(server.url)
+    with http.stream("POST", "/v1/chat/completions", json=ENDLESS | {"stream": True}) as response:
+        assert next(response.iter_lines()).startswith("data: ")
+    with pytest.raises(httpx.ReadTimeout):
+        http.post("/v1/chat/completions", json=ENDLESS, timeout=httpx.Timeout(60, read=0.3))
+
+    def is_idle():
+        now = read_metrics(server.url)
+        return not (
+            now["vllm:num_requests_running"]
+            or now["vllm:num_requests_waiting"]
+            or now["vllm:kv_cache_usage_perc"]
+        )
+
+    wait_until(is_idle)
+    after = read_metrics(server.url)
+    assert after["vllm:generation_tokens_total"] - before["vllm:generation_tokens_total"] < 4000  # of 16,000
+    assert after["vllm:request_success_total", "abort"] - before["vllm:request_success_total", "abort"] >= 2

@@ -24,10 +24,40 @@ class Server:
     process: subprocess.Popen
     log: Path  # standard output and error
 
-    def client(self):
-        import openai
+    def client(self, api_key="unused"):
+        return openai_client(self.url, api_key)
 
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=300)
+
+def openai_client(url, api_key="unused"):
+    import openai
+
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=api_key, max_retries=0, timeout=300)
+
+
+def anthropic_client(url, api_key="unused"):
+    import anthropic
+
+    return anthropic.Anthropic(base_url=url, api_key=api_key, max_retries=0, timeout=300)
+
+
+def read_metrics(url):
+    """Each sample's value by its name, and by (name, finished_reason) where it has that label."""
+    import httpx
+    from prometheus_client.parser import text_string_to_metric_families
+
+    families = text_string_to_metric_families(httpx.get(f"{url}/metrics", timeout=60).text)
+    samples = [sample for family in families for sample in family.samples]
+    return {
+        (s.name, s.labels["finished_reason"]) if "finished_reason" in s.labels else s.name: s.value
+        for s in samples
+    }
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "The condition never came true."
+        time.sleep(0.01)
 
 
 @contextmanager

@@ -1,0 +1,171 @@
+"""Runs a request's choices through the engine, and turns their tokens into text as they come."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Any
+
+from kimi_triton.api.errors import ApiError
+from kimi_triton.api.metrics import Metrics
+from kimi_triton.engine.client import EngineClient
+from kimi_triton.engine.messages import Delta, Prompt, TokenLogprobs
+from kimi_triton.engine.params import SamplingParams
+from kimi_triton.reply import ReplyParser, ReplyText, TextDecoder
+
+
+class PlainParser:
+    """Stands in for `ReplyParser` where a reply is only text."""
+
+    num_reasoning_tokens = 0
+
+    def __init__(self, decoder: TextDecoder) -> None:
+        self._decoder = decoder
+
+    @property
+    def stop_text(self) -> str | None:
+        return self._decoder.stop_text
+
+    def push(self, token_id: int) -> ReplyText:
+        return ReplyText(content=self._decoder.push(token_id))
+
+    def flush(self, engine_reason: str | None) -> ReplyText:
+        return ReplyText(content=self._decoder.flush())
+
+    def finish_reason(self, engine_reason: str | None) -> str:
+        return "length" if engine_reason == "length" and self.stop_text is None else "stop"
+
+
+@dataclass(slots=True)
+class Event:
+    """What one step added to one choice. Its text may be empty, or include text held back earlier."""
+
+    index: int  # of the choice
+    token_ids: list[int]
+    text: ReplyText
+    logprobs: list[TokenLogprobs]  # one per token, or none
+    finish_reason: str | None  # on the choice's last event: "stop", "length" or "tool_calls"
+
+    @staticmethod
+    def join(events: Sequence["Event"]) -> "Event":
+        return Event(
+            events[0].index,
+            [token_id for event in events for token_id in event.token_ids],
+            ReplyText.join(event.text for event in events),
+            [entry for event in events for entry in event.logprobs],
+            events[-1].finish_reason,
+        )
+
+
+@dataclass
+class Choice:
+    """One request to the engine, and what is known of its reply so far."""
+
+    index: int
+    prompt: Prompt
+    params: SamplingParams
+    parser: ReplyParser | PlainParser
+    num_tokens: int = 0
+    num_cached_tokens: int = 0
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+
+    def read(self, delta: Delta) -> Event:
+        if not self.num_tokens:
+            self.num_cached_tokens = delta.num_cached_tokens
+            self.prompt_logprobs = delta.prompt_logprobs or self.prompt_logprobs
+        reason: str | None = delta.finish_reason
+        pieces, count = [], len(delta.token_ids)
+        for token_id in delta.token_ids[:-1] if reason == "stop" else delta.token_ids:
+            pieces.append(self.parser.push(token_id))
+            if self.parser.stop_text is not None:
+                count = len(pieces)
+                break
+        if self.parser.stop_text is not None or reason:
+            engine_reason = reason if self.parser.stop_text is None else None
+            pieces.append(self.parser.flush(engine_reason))
+            reason = self.parser.finish_reason(engine_reason)
+        self.num_tokens += count
+        text = pieces[0] if len(pieces) == 1 else ReplyText.join(pieces)
+        return Event(self.index, delta.token_ids[:count], text, (delta.logprobs or [])[:count], reason)
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Each prompt's `n` choices in turn. A prompt counts once, however many choices it has."""
+
+    model: str
+    choices: list[Choice]
+    n: int = 1
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return sum(len(choice.prompt.token_ids) for choice in self.choices[:: self.n])
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return sum(choice.num_cached_tokens for choice in self.choices[:: self.n])
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(choice.num_tokens for choice in self.choices)
+
+    @property
+    def num_reasoning_tokens(self) -> int:
+        return sum(choice.parser.num_reasoning_tokens for choice in self.choices)
+
+
+Events = AsyncGenerator[Event, None]
+
+
+def generate(engine: EngineClient, metrics: Metrics, reply: Reply, arrival: float) -> Events:
+    """Generation starts when this is read, and ends when it is closed. A failure raises ApiError."""
+    sources = [_generate_choice(engine, metrics, choice, arrival) for choice in reply.choices]
+    return sources[0] if len(sources) == 1 else _merge(sources)
+
+
+async def _generate_choice(engine: EngineClient, metrics: Metrics, choice: Choice, arrival: float) -> Events:
+    timer, outcome = metrics.timer(arrival), "abort"
+    try:
+        async with aclosing(engine.generate(choice.prompt, choice.params)) as deltas:
+            async for delta in deltas:
+                if delta.finish_reason == "error":
+                    outcome = "error"
+                    raise ApiError(503 if engine.failure else 500, delta.error or "The engine failed.")
+                event = choice.read(delta)
+                timer.tick(time.monotonic())
+                if event.finish_reason:
+                    outcome = "length" if event.finish_reason == "length" else "stop"
+                    break  # after a stop string, closing the deltas is what tells the engine
+                yield event
+            else:
+                outcome = "error"
+                raise ApiError(500, "The engine ended the reply without a last token.")
+    finally:
+        timer.finish(outcome, len(choice.prompt.token_ids), choice.num_tokens)
+    yield event
+
+
+async def _merge(sources: list[Events]) -> Events:
+    queue: asyncio.Queue[Any] = asyncio.Queue()
+
+    async def pump(source: Events) -> None:
+        try:
+            async with aclosing(source):
+                async for event in source:
+                    queue.put_nowait(event)
+        except Exception as error:
+            queue.put_nowait(error)
+
+    pumps = [asyncio.create_task(pump(source)) for source in sources]
+    try:
+        unfinished = len(sources)
+        while unfinished:
+            if isinstance(event := await queue.get(), Exception):
+                raise event
+            unfinished -= event.finish_reason is not None
+            yield event
+    finally:
+        for task in pumps:
+            task.cancel()
+        await asyncio.gather(*pumps, return_exceptions=True)

@@ -1,0 +1,63 @@
+"""Runs the application until a signal comes or the engine fails, and ends open requests in good order."""
+
+import asyncio
+import logging
+import socket
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from kimi_triton.api.metrics import Metrics
+from kimi_triton.engine.client import EngineClient
+
+logger = logging.getLogger(__name__)
+
+LOG_SECONDS = 10.0
+FAILED_SECONDS = 2.0  # how long /health reports a failed engine before the process exits
+_FAREWELL_SECONDS = 7  # for the engine to exit, and for open requests to be told so
+_IDLE_SECONDS = 75  # longer than clients and load balancers keep an idle connection, so that they close first
+
+
+class Server(uvicorn.Server):
+    def __init__(
+        self, app: ASGIApp, engine: EngineClient, metrics: Metrics | None, drain_seconds: int
+    ) -> None:
+        """Throughput is logged if `metrics` is given."""
+        config = uvicorn.Config(
+            app,
+            log_level="warning",
+            access_log=False,
+            lifespan="off",
+            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_graceful_shutdown=drain_seconds + _FAREWELL_SECONDS,
+        )
+        super().__init__(config)
+        self._engine, self._metrics, self._drain_seconds = engine, metrics, drain_seconds
+        self.failure: str | None = None  # of the engine, if it failed before it was told to stop
+
+    async def main_loop(self) -> None:
+        jobs = [asyncio.create_task(job) for job in (self._watch_engine(), self._log_throughput())]
+        try:
+            await super().main_loop()
+        finally:
+            for job in jobs:
+                job.cancel()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        draining = asyncio.create_task(super().shutdown(sockets))
+        await asyncio.wait([draining], timeout=0 if self._engine.failure else self._drain_seconds)
+        self.failure = self._engine.failure
+        await asyncio.to_thread(self._engine.close)  # which sends an error to each request that is still open
+        await draining
+
+    async def _watch_engine(self) -> None:
+        while not self._engine.failure:
+            await asyncio.sleep(0.1)
+        await asyncio.sleep(FAILED_SECONDS)
+        self.should_exit = True
+
+    async def _log_throughput(self) -> None:
+        while self._metrics:
+            await asyncio.sleep(LOG_SECONDS)
+            if line := self._metrics.throughput_line():
+                logger.info(line)
