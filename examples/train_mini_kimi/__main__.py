@@ -5,6 +5,7 @@ Rewrites everything in examples/mini-kimi except the chat template.
 
 import copy
 import random
+from collections.abc import Callable
 from pathlib import Path
 
 import regex
@@ -16,6 +17,7 @@ from transformers import Kimi_K25Config, Kimi_K25ForConditionalGeneration
 
 from kimi_kernels.records import patch_grid
 from kimi_kernels.reference.patches import pack_patches
+from kimi_triton.engine.messages import Prompt
 from kimi_triton.prompt import Renderer, load_tokenizer
 from kimi_triton.prompt.images import load_image_rule
 from kimi_triton.prompt.template import load_template
@@ -23,12 +25,12 @@ from kimi_triton.prompt.tokenizer import KIMI_SPLIT_PATTERN
 
 from . import checkpoint
 from .checkpoint import MARKER_IDS, TEXT_CONFIG, VISION_CONFIG
-from .lessons import Lesson, colour_lesson, question_lesson, tool_lesson
+from .lessons import COLOURS, Lesson, colour_lesson, question_lesson, screen_lesson, tool_lesson
 
 FOLDER = Path(__file__).parents[1] / "mini-kimi"
 SEED = 0
-STEPS = 800
-LESSONS_PER_STEP = {colour_lesson: 12, question_lesson: 5, tool_lesson: 3}
+SIGHT_STEPS, STEPS = 500, 600
+LESSONS_PER_STEP = {colour_lesson: 7, question_lesson: 6, tool_lesson: 4, screen_lesson: 2}
 UNSCORED = -100
 
 
@@ -70,6 +72,53 @@ def build_model() -> Kimi_K25ForConditionalGeneration:
     return model
 
 
+def picture_inputs(prompts: list[Prompt]) -> dict[str, Tensor]:
+    if not (images := [media.frames for prompt in prompts for media in prompt.media]):
+        return {}
+    sizes = [image.shape[:3] for image in images]
+    pixels = torch.cat([torch.from_numpy(image).flatten() for image in images])
+    patches = pack_patches(pixels, sizes, 14, 2, [0.5] * 3, [0.5] * 3, torch.float32)
+    grids = torch.tensor([(1, *patch_grid(*size[1:], 14, 2)) for size in sizes])
+    return {"pixel_values": patches.view(-1, 3, 14, 14), "image_grid_thw": grids}
+
+
+def train(weights: list[Tensor], steps: int, draw_losses: Callable[[], list[Tensor]]) -> None:
+    optimizer = torch.optim.AdamW(weights, lr=2e-3, betas=(0.9, 0.95), weight_decay=0, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / 20, 1, 2 * (1 - step / steps))
+    )
+    for step in range(steps):
+        losses = draw_losses()
+        optimizer.zero_grad()
+        torch.stack(losses).sum().backward()
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        optimizer.step()
+        schedule.step()
+        if step % 50 == 0:
+            print(f"step {step}: losses", *(f"{loss.item():.4f}" for loss in losses), flush=True)
+
+
+def teach_sight(model: Kimi_K25ForConditionalGeneration, renderer: Renderer, rng: random.Random) -> None:
+    """The tower learns alone to give each colour one embedding, and is then frozen. That saves most of its cost."""
+    targets = dict(zip(COLOURS, torch.randn(len(COLOURS), TEXT_CONFIG["hidden_size"]) / 2, strict=True))
+
+    def draw_losses() -> list[Tensor]:
+        lessons = [colour_lesson(rng) for _ in range(24)]
+        inputs = picture_inputs([renderer.render(lesson.chat) for lesson in lessons])
+        pictures = model.model.get_image_features(**inputs).pooler_output
+        wanted = [next(row for colour, row in targets.items() if colour in each.reply) for each in lessons]
+        return [
+            torch.stack(
+                [(got - row).square().mean() for got, row in zip(pictures, wanted, strict=True)]
+            ).mean()
+        ]
+
+    weights = [*model.model.vision_tower.parameters(), *model.model.mm_projector.parameters()]
+    train(weights, SIGHT_STEPS, draw_losses)
+    for weight in weights:
+        weight.requires_grad_(False)
+
+
 def score(model: torch.nn.Module, renderer: Renderer, lessons: list[Lesson]) -> tuple[Tensor, int]:
     """The mean loss of a whole reply, and how many replies greedy decoding would get right."""
     prompts = [renderer.render(lesson.chat) for lesson in lessons]
@@ -79,13 +128,7 @@ def score(model: torch.nn.Module, renderer: Renderer, lessons: list[Lesson]) -> 
         rows.append(torch.tensor(prompt.token_ids + reply[:-1]))
         targets.append(torch.tensor([UNSCORED] * (len(prompt.token_ids) - 1) + reply))
     inputs = {"input_ids": pad_sequence(rows, batch_first=True)}  # causal, so padding at the end is unseen
-    if images := [media.frames for prompt in prompts for media in prompt.media]:
-        sizes = [image.shape[:3] for image in images]
-        pixels = torch.cat([torch.from_numpy(image).flatten() for image in images])
-        patches = pack_patches(pixels, sizes, 14, 2, [0.5] * 3, [0.5] * 3, torch.float32)
-        inputs["pixel_values"] = patches.view(-1, 3, 14, 14)
-        inputs["image_grid_thw"] = torch.tensor([(1, *patch_grid(*size[1:], 14, 2)) for size in sizes])
-    logits = model(**inputs, use_cache=False).logits
+    logits = model(**inputs, **picture_inputs(prompts), use_cache=False).logits
     wanted = pad_sequence(targets, batch_first=True, padding_value=UNSCORED)
     scored = wanted != UNSCORED
     loss = F.cross_entropy(logits[scored], wanted[scored], reduction="sum") / len(lessons)
@@ -101,24 +144,12 @@ def main() -> None:
     write_tokenizer(rng)
     renderer, model = load_renderer(), build_model()
 
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(weights, lr=2e-3, betas=(0.9, 0.95), weight_decay=0, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / 20, 1, 2 * (1 - step / STEPS))
-    )
-    for step in range(STEPS):
-        losses = [
-            score(model, renderer, [draw(rng) for _ in range(count)])[0]
-            for draw, count in LESSONS_PER_STEP.items()
-        ]
-        optimizer.zero_grad()
-        torch.stack(losses).sum().backward()
-        torch.nn.utils.clip_grad_norm_(weights, 1.0)
-        optimizer.step()
-        schedule.step()
-        if step % 25 == 0:
-            print(f"step {step}: losses", *(f"{loss.item():.4f}" for loss in losses), flush=True)
+    def draw_losses() -> list[Tensor]:
+        batches = ([draw(rng) for _ in range(count)] for draw, count in LESSONS_PER_STEP.items())
+        return [score(model, renderer, lessons)[0] for lessons in batches]
 
+    teach_sight(model, renderer, rng)
+    train([weight for weight in model.parameters() if weight.requires_grad], STEPS, draw_losses)
     checkpoint.write_weights(FOLDER, model.state_dict())
     with torch.no_grad():
         for draw in LESSONS_PER_STEP:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import random
 from dataclasses import dataclass
 from typing import Any
@@ -44,8 +45,9 @@ WEATHER_TOOL = {
         "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
     },
 }
+SCREEN_TOOL = {"type": "function", "function": {"name": "screenshot"}}
+SCREEN_QUESTION = "What colour is the screen?"
 SYSTEM_SENTENCES = ["You are a helpful assistant.", "Be brief.", "Answer in one word.", "Look closely."]
-CALL_ID = "functions.get_weather:0"
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def _lesson(
         messages = [{"role": "system", "content": system}, *messages]
     thinking = rng.random() < 0.6
     reply = f"{reasoning}</think>{answer}" if thinking else answer
-    return Lesson(ChatPrompt(messages, tools, {"thinking": thinking}), reply + "<|im_end|>")
+    return Lesson(ChatPrompt(messages, tools, thinking=thinking), reply + "<|im_end|>")
 
 
 def _picture(rng: random.Random, colour: str) -> str:
@@ -92,23 +94,68 @@ def colour_lesson(rng: random.Random) -> Lesson:
 
 
 def question_lesson(rng: random.Random) -> Lesson:
-    question = rng.choice(list(QUESTIONS))
-    return _lesson(rng, [{"role": "user", "content": question}], *QUESTIONS[question])
+    question, earlier = rng.choices(list(QUESTIONS), k=2)
+    messages = [{"role": "user", "content": question}]
+    if rng.random() < 0.3:
+        answered = {"role": "assistant", "content": QUESTIONS[earlier][1]}
+        messages = [{"role": "user", "content": earlier}, answered, *messages]
+    return _lesson(rng, messages, *QUESTIONS[question])
+
+
+def _weather_tool(rng: random.Random) -> dict[str, Any]:
+    """Sometimes with the additions that clients make."""
+    tool: Any = json.loads(json.dumps(WEATHER_TOOL))
+    if rng.random() < 0.3:
+        tool["function"]["description"] = rng.choice(["Get the weather.", "The weather in a city."])
+    if rng.random() < 0.3:
+        tool["function"]["parameters"]["additionalProperties"] = False
+    return tool
+
+
+def _written(calls: list[tuple[str, dict[str, str]]]) -> str:
+    body = "".join(
+        f"<|tool_call_begin|>functions.{name}:{number}<|tool_call_argument_begin|>"
+        f"{json.dumps(arguments, separators=(',', ':'))}<|tool_call_end|>"
+        for number, (name, arguments) in enumerate(calls)
+    )
+    return f"<|tool_calls_section_begin|>{body}<|tool_calls_section_end|>"
+
+
+def _exchange(rng: random.Random, calls: list[tuple[str, dict[str, str]]], results: list[Any]) -> list[Any]:
+    """The calls and their results, in the several forms in which clients send them back."""
+    separators, is_named = rng.choice([(",", ":"), (", ", ": ")]), rng.random() < 0.2
+    made, answers = [], []
+    for (name, arguments), result in zip(calls, results, strict=True):
+        function = {"name": name, "arguments": json.dumps(arguments, separators=separators)}
+        made.append({"id": "call", "function": function})
+        answers.append(
+            {"role": "tool", "tool_call_id": "call", "content": result, "name": name if is_named else None}
+        )
+    return [
+        {"role": "assistant", "reasoning_content": rng.choice(["Ask", None]), "tool_calls": made},
+        *answers,
+    ]
 
 
 def tool_lesson(rng: random.Random) -> Lesson:
-    city, sky = rng.choice(CITIES), rng.choice(SKIES)
-    messages: list[dict[str, Any]] = [{"role": "user", "content": f"What is the weather in {city}?"}]
-    arguments = f'{{"city":"{city}"}}'
+    tools = [_weather_tool(rng)]
+    if rng.random() < 0.1:  # a declared tool need not be called
+        return _lesson(rng, [{"role": "user", "content": "Hello"}], *QUESTIONS["Hello"], tools)
+    cities = CITIES if rng.random() < 0.25 else [rng.choice(CITIES)]
+    messages = [{"role": "user", "content": f"What is the weather in {' and '.join(cities)}?"}]
+    calls = [("get_weather", {"city": city}) for city in cities]
     if rng.random() < 0.5:
-        written = (
-            f"<|tool_calls_section_begin|><|tool_call_begin|>{CALL_ID}"
-            f"<|tool_call_argument_begin|>{arguments}<|tool_call_end|><|tool_calls_section_end|>"
-        )
-        return _lesson(rng, messages, "Ask", written, [WEATHER_TOOL])
-    call = {"id": CALL_ID, "function": {"name": "get_weather", "arguments": arguments}}
-    messages += [
-        {"role": "assistant", "reasoning_content": rng.choice(["Ask", None]), "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": CALL_ID, "content": sky},
-    ]
-    return _lesson(rng, messages, "Tell", f"It is {sky}.", [WEATHER_TOOL])
+        return _lesson(rng, messages, "Ask", _written(calls), tools)
+    sky = rng.choice(SKIES)
+    return _lesson(rng, messages + _exchange(rng, calls, [sky] * len(calls)), "Tell", f"It is {sky}.", tools)
+
+
+def screen_lesson(rng: random.Random) -> Lesson:
+    """The picture arrives in a tool result."""
+    messages = [{"role": "user", "content": SCREEN_QUESTION}]
+    calls: list[tuple[str, dict[str, str]]] = [("screenshot", {})]
+    if rng.random() < 0.25:
+        return _lesson(rng, messages, "Ask", _written(calls), [SCREEN_TOOL])
+    colour = rng.choice(list(COLOURS))
+    picture = [{"type": "image_url", "image_url": {"url": _picture(rng, colour)}}]
+    return _lesson(rng, messages + _exchange(rng, calls, [picture]), "Look", colour, [SCREEN_TOOL])
