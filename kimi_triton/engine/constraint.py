@@ -1,36 +1,234 @@
 """Which tokens a request may draw next, under its grammar and its thinking budget."""
 
-from concurrent.futures import Future
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kimi_triton.config import ModelConfig
 from kimi_triton.engine.messages import Prompt
 from kimi_triton.engine.params import SamplingParams
+from kimi_triton.errors import RequestError, StartupError
+from kimi_triton.prompt.thinking import CLOSE, OPEN, Thinking, thinking_after
+from kimi_triton.prompt.tokenizer import Tokenizer, load_tokenizer, require_unicode
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+_COMPILE_THREADS = 4  # several, so that a small grammar does not queue behind a huge one
+_ENDS_THINKING = (
+    CLOSE,
+    "<|tool_calls_section_begin|>",
+    "<|tool_call_begin|>",
+)  # Kimi may call without closing
+
+
+@dataclass(frozen=True)
+class _Budget:
+    limit: int
+    open_id: int
+    close_id: int
+    ending_ids: Collection[int]
 
 
 class Constraint:
+    """A stop token is allowed exactly where the grammar may end, and the grammar itself never sees one."""
+
+    def __init__(
+        self,
+        vocab_size: int,
+        eos_ids: Collection[int],
+        matcher: LLMatcher | None,
+        budget: _Budget | None,
+        thinking: Thinking,
+    ) -> None:
+        self._eos_ids, self._matcher, self._budget = eos_ids, matcher, budget
+        self._vocab_size = vocab_size
+        self._mask: np.ndarray | None = None  # uint32, for the present state
+        # One entry for each token taken, after the first: the reasoning's state and length, and the matcher's length.
+        self._states = [(thinking, 0, 0)]
+
     def fill(self, words: np.ndarray) -> None:
-        """Write the mask into int32 [ceil(vocab_size / 32)]. Bit `t % 32` of word `t // 32` allows token t."""
-        words.fill(-1)
+        """Write the mask into int32 [ceil(vocab_size / 32)]. Bit `t % 32` of word `t // 32` allows token t.
+
+        It is never empty. If the grammar has failed, only stop tokens are left, and `advance` reports the cause.
+        """
+        words[:] = self._current_mask().view(np.int32)
 
     def allows(self, token_id: int) -> bool:
-        return True
+        return 0 <= token_id < self._vocab_size and _get_bit(self._current_mask(), token_id)
 
     def advance(self, token_id: int) -> None:
         """Take the token that was drawn. Raises RequestError."""
+        is_allowed = self.allows(token_id)
+        thinking, length, matched = self._states[-1]
+        if self._matcher:
+            if is_allowed and token_id not in self._eos_ids:
+                self._matcher.consume_token(token_id)
+                matched += 1
+            if self._matcher.is_error():
+                raise RequestError(f"The grammar cannot go on: {_fault(self._matcher)}.", "grammar")
+        if not is_allowed:
+            raise RequestError(
+                f"Token {token_id} was drawn, which the grammar or the budget forbids.", "grammar"
+            )
+        if self._budget and thinking is Thinking.POSSIBLE:
+            thinking = Thinking.UNDER_WAY if token_id == self._budget.open_id else Thinking.OVER
+        elif self._budget and token_id in self._budget.ending_ids:
+            thinking = Thinking.OVER
+        else:
+            length += 1
+        self._states.append((thinking, length, matched))
+        self._mask = None
 
     def rollback(self, count: int) -> None:
         """Undo the last `count` advances."""
+        if not 0 <= count < len(self._states):
+            raise ValueError(f"Cannot undo {count} of {len(self._states) - 1} tokens.")
+        if count:
+            matched = self._states[-1][2]
+            del self._states[-count:]
+            if self._matcher:
+                self._matcher.rollback(matched - self._states[-1][2])
+            self._mask = None
+
+    def _current_mask(self) -> np.ndarray:
+        if self._mask is None:
+            self._mask = mask = self._grammar_mask()
+            thinking, length, _ = self._states[-1]
+            is_spent = self._budget and thinking is Thinking.UNDER_WAY and length >= self._budget.limit
+            if self._budget and is_spent and _get_bit(mask, self._budget.close_id):
+                mask.fill(0)
+                _set_bit(mask, self._budget.close_id, True)
+        return self._mask
+
+    def _grammar_mask(self) -> np.ndarray:
+        mask = np.full(-(-self._vocab_size // 32), 0xFFFFFFFF, np.uint32)
+        if self._matcher:
+            self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)  # frees the GIL
+            has_failed = self._matcher.is_error()
+            if has_failed:
+                mask.fill(0)
+            may_end = has_failed or self._matcher.is_accepting()
+            for token_id in self._eos_ids:
+                _set_bit(mask, token_id, may_end)
+        return mask
+
+
+def _get_bit(mask: np.ndarray, token_id: int) -> bool:
+    return bool(int(mask[token_id // 32]) >> token_id % 32 & 1)
+
+
+def _set_bit(mask: np.ndarray, token_id: int, value: bool) -> None:
+    word, bit = divmod(token_id, 32)
+    mask[word] = int(mask[word]) & ~(1 << bit) | value << bit
+
+
+def _fault(matcher: LLMatcher) -> str:
+    return matcher.get_error().strip().partition("\n")[0][:300].rstrip(".")
+
+
+class _Vocabulary:
+    """A tokenizer in the shape that llguidance takes. No text in a grammar matches a marker or a padding row."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, config: ModelConfig) -> None:
+        self._tokenizer = tokenizer
+        spellings = [tokenizer.token_bytes(token_id) for token_id in range(config.vocab_size)]
+        unnamed = {token_id for token_id, spelling in enumerate(spellings) if not spelling}
+        markers = {token_id for token_id in tokenizer.markers.values() if token_id < config.vocab_size}
+        self.tokens = [spelling or b"<[%d]>" % token_id for token_id, spelling in enumerate(spellings)]
+        self.special_token_ids = sorted(unnamed | markers)
+        self.eos_token_id = config.eos_token_ids[0]
+        self._byte_ids = {
+            spelling[0]: token_id for token_id, spelling in enumerate(spellings) if len(spelling) == 1
+        }
+
+    def __call__(self, text: bytes) -> list[int]:
+        """For text that a grammar forces. A tokenizer that would alter it, as by adding a space, is bypassed."""
+        token_ids = self._tokenizer.encode(text.decode(errors="replace"), markers=False)
+        if b"".join(self.tokens[token_id] for token_id in token_ids) == text:
+            return token_ids
+        return [self._byte_ids[byte] for byte in text]
 
 
 class Constraints:
+    """Nothing is loaded until it is needed, so an engine with no tokenizer or no llguidance still starts."""
+
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         self._folder, self._config = folder, config
+        self._threads = ThreadPoolExecutor(_COMPILE_THREADS, thread_name_prefix="grammar")
+        self._loading = threading.RLock()
+        self._tokenizer: Tokenizer | None = None
+        self._vocabulary: LLTokenizer | None = None
+
+    def warm_up(self) -> None:
+        """Index the vocabulary now. That holds the GIL for a second or two, so a server does it before it is ready.
+
+        Whatever is missing is reported to the first request that needs it.
+        """
+        with suppress(RequestError):
+            self._load_vocabulary()
 
     def start(self, prompt: Prompt, params: SamplingParams) -> Future[Constraint]:
         """Compiles on another thread. The future fails with RequestError."""
-        future: Future[Constraint] = Future()
-        future.set_result(Constraint())
-        return future
+        return self._threads.submit(self._build, prompt, params)
+
+    def _build(self, prompt: Prompt, params: SamplingParams) -> Constraint:
+        tokenizer = self._load_tokenizer()
+        thinking, markers = thinking_after(tokenizer, prompt.token_ids), tokenizer.markers
+        budget = None
+        if params.thinking_budget is not None and thinking is not Thinking.OVER:
+            ending_ids = {markers[marker] for marker in _ENDS_THINKING if marker in markers}
+            budget = _Budget(params.thinking_budget, markers[OPEN], markers[CLOSE], ending_ids)
+        matcher = None if params.grammar is None else self._compile(params.grammar)
+        constraint = Constraint(
+            self._config.vocab_size, self._config.eos_token_ids, matcher, budget, thinking
+        )
+        constraint.allows(0)  # the first mask is often the dearest, and can show a fault
+        if matcher and matcher.is_error():
+            raise RequestError(f"The grammar cannot be used: {_fault(matcher)}.", "grammar")
+        return constraint
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        vocabulary = self._load_vocabulary()
+        from llguidance import LLMatcher, LLParserLimits
+
+        require_unicode(grammar)
+        # The defaults suit one schema, and here hundreds of tools may share a grammar. Verbose errors quote the reply.
+        limits = LLParserLimits(
+            initial_lexer_fuel=20_000_000,
+            step_lexer_fuel=2_000_000,
+            max_grammar_size=5_000_000,
+            verbose_errors=False,
+        )
+        return LLMatcher(vocabulary, grammar, log_level=0, limits=limits)  # frees the GIL
+
+    def _load_tokenizer(self) -> Tokenizer:
+        with self._loading:
+            try:
+                self._tokenizer = self._tokenizer or load_tokenizer(self._folder)
+            except StartupError as error:
+                raise RequestError(f"A grammar or a thinking budget needs a tokenizer: {error}") from None
+            return self._tokenizer
+
+    def _load_vocabulary(self) -> LLTokenizer:
+        try:
+            from llguidance import LLTokenizer, TokenizerWrapper
+        except ImportError:
+            raise RequestError("Grammars need llguidance: pip install llguidance.", "grammar") from None
+        if not self._config.eos_token_ids:
+            raise RequestError("A grammar needs a stop token, and this checkpoint names none.", "grammar")
+        with self._loading:
+            if self._vocabulary is None:
+                wrapper = TokenizerWrapper(_Vocabulary(self._load_tokenizer(), self._config))
+                self._vocabulary = LLTokenizer(wrapper, eos_token=list(self._config.eos_token_ids))
+            return self._vocabulary

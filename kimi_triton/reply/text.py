@@ -6,41 +6,70 @@ from collections.abc import Sequence
 from kimi_triton.prompt import Tokenizer
 
 
-class TextDecoder:
-    """Gives out text as soon as it is certain: never part of a character, nor the start of a stop string.
+def utf8_decoder() -> codecs.IncrementalDecoder:
+    return codecs.getincrementaldecoder("utf-8")(errors="replace")
 
-    Special tokens give no text. Once `stopped`, the stop string and all that follows it are dropped.
-    """
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), min_tokens: int = 0) -> None:
-        self._tokenizer = tokenizer
+class StopStrings:
+    """Holds back what may be the start of a stop string. Once one is `found`, it and all after it are dropped."""
+
+    def __init__(self, stop: Sequence[str]) -> None:
         self._stop = (stop,) if isinstance(stop, str) else tuple(stop)
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held = ""  # may yet grow into a stop string
-        self.stopped = False
-
-    def push(self, token_id: int) -> str:
-        if self.stopped or token_id in self._tokenizer.special_ids:
-            return ""
-        return self._release(self._utf8.decode(self._tokenizer.token_bytes(token_id)))
-
-    def flush(self) -> str:
-        """What is still held when the reply ends. An unfinished character becomes U+FFFD."""
-        if self.stopped:
-            return ""
-        text = self._release(self._utf8.decode(b"", final=True)) + self._held
         self._held = ""
-        return text
+        self.found: str | None = None
 
-    def _release(self, new_text: str) -> str:
+    def write(self, new_text: str, may_stop: bool) -> str:
+        if not self._stop:
+            return new_text
+        if self.found:
+            return ""
         text = self._held + new_text
-        # The stop string that is completed first wins, wherever the tokens happen to divide the text.
-        found = [(start + len(stop), start) for stop in self._stop if (start := text.find(stop)) >= 0]
-        if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
+        if may_stop:
+            # The one that is completed first wins, wherever the tokens happen to divide the text.
+            starts = ((stop, text.find(stop, max(0, len(self._held) - len(stop) + 1))) for stop in self._stop)
+            if found := [(start + len(stop), start) for stop, start in starts if start >= 0]:
+                end, start = min(found)
+                self.found, self._held = text[start:end], ""
+                return text[:start]
         certain = 0
         while certain < len(text) and not any(stop.startswith(text[certain:]) for stop in self._stop):
             certain += 1
         self._held = text[certain:]
         return text[:certain]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+class TextDecoder:
+    """Gives out text as soon as it is certain: never part of a character, nor the start of a stop string.
+
+    Special tokens give no text. A stop string that is complete within the first `min_tokens` does not count.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), min_tokens: int = 0) -> None:
+        self._tokenizer = tokenizer
+        self._utf8, self._stops = utf8_decoder(), StopStrings(stop)
+        self._min_tokens, self._count = min_tokens, 0
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_text is not None
+
+    @property
+    def stop_text(self) -> str | None:
+        return self._stops.found
+
+    def push(self, token_id: int) -> str:
+        self._count += 1
+        if token_id in self._tokenizer.special_ids:
+            return ""
+        return self._write(self._utf8.decode(self._tokenizer.token_bytes(token_id)))
+
+    def flush(self) -> str:
+        """What is still held when the reply ends. An unfinished character becomes U+FFFD."""
+        return self._write(self._utf8.decode(b"", final=True)) + self._stops.flush()
+
+    def _write(self, text: str) -> str:
+        return self._stops.write(text, self._count > self._min_tokens)

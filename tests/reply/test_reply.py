@@ -72,3 +72,12 @@ def test_a_spelled_out_marker_does_not_end_the_reasoning():
 
 def test_stop_strings_spare_the_reasoning():
     assert parse("<think>", TOKENIZER.encode("a.b</think>c.d"), ["."]) == ReplyText("a.b", "c")
+
+
+@pytest.mark.parametrize(("min_tokens", "kept"), [(0, "a"), (2, "a"), (3, "ab.c"), (6, "ab.cb.d")])
+def test_a_stop_string_counts_only_after_min_tokens(min_tokens, kept):
+    decoder = TextDecoder(TOKENIZER, ["b.", "b.cX"], min_tokens)
+    assert "".join([*map(decoder.push, b"ab.cb.d"), decoder.flush()]) == kept
+    parser = ReplyParser(TOKENIZER, [], ["b.", "b.cX"], min_tokens)
+    assert ReplyText.join([*map(parser.push, b"ab.cb.d"), parser.flush()]).content == kept
+    assert decoder.stop_text == parser.stop_text == ("b." if min_tokens < 6 else None)
