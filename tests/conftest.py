@@ -1,6 +1,7 @@
 """Fixtures for every test folder. Tests run on an accelerator where there is one, else on the CPU."""
 
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,10 @@ from kimi_kernels import load_backend
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
+
+# No test, and no process that one starts, reads or writes the user's tuning tables.
+_tables = tempfile.TemporaryDirectory(prefix="kimi-triton-tables-")
+os.environ["KIMI_TRITON_CACHE"] = _tables.name
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

@@ -20,7 +20,7 @@ from kimi_autotune.counting import (
     counted_cases,
     launches_per_layer,
 )
-from kimi_autotune.output import print_table, write_json
+from kimi_autotune.output import describe_call, print_table, write_json
 from kimi_autotune.parallel import Crash, run_forked
 from kimi_autotune.steps import build_model
 from kimi_autotune.workload import Workload
@@ -181,7 +181,7 @@ def judge(compiled: Rows, counts: Rows, launches: list[int]) -> Iterator[Goal]:
 def _for_people(row: dict[str, Any]) -> dict[str, Any]:
     main = row.get("cache_ratio") or row.get("weight_ratio")
     return {
-        "op": row["operation"],
+        "op": describe_call(row),
         "step": row["step"],
         "cut to": row["cut_to"],
         "MB asked": f"{row['bytes'] / 1e6:.3g}",

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from kimi_autotune.baselines import baselines
 from kimi_autotune.costs import least_cost
-from kimi_autotune.output import print_table, write_json
+from kimi_autotune.output import describe_call, print_table, write_json
 from kimi_autotune.parallel import describe
 from kimi_autotune.roofline import Point, draw_roofline
 from kimi_autotune.steps import (
@@ -46,7 +46,8 @@ STEPS = (
     prefill_step(2048, cached=8192),
 )
 COPY_BYTES, MATMUL_SIDE = 1 << 30, 8192
-UPLOADS_A_TABLE = ("pack_patches", "pool_patches")  # which a graph cannot hold, so only the launch is timed
+# A graph cannot hold the upload, so only their launches are timed.
+UPLOADS_A_TABLE = ("resize", "pack_patches", "pool_patches")
 
 
 class Limits(NamedTuple):
@@ -78,8 +79,10 @@ def bench_timed(
         "the interpreter" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
     )
     limits = measure_limits(device, workload.dtype, timer)
-    rates = f"copies {limits.bytes_per_second / 1e12:.2f} TB/s and multiplies {limits.flops_per_second / 1e12:.0f} TFLOP/s"
-    print(f"{name} {rates}. {describe_tables(target_of(device))}")
+    print(
+        f"{name} copies {limits.bytes_per_second / 1e12:.2f} TB/s and multiplies "
+        f"{limits.flops_per_second / 1e12:.0f} TFLOP/s. {describe_tables(target_of(device))}"
+    )
     model = build_model(workload, ops, device)
     rows: list[dict[str, Any]] = []
     whole_steps: list[dict[str, Any]] = []
@@ -122,7 +125,8 @@ def bench_timed(
         return False
     ratios = [row["speedup"] for row in rows if row["speedup"]]
     print(
-        f"DONE: timed {len(rows)} calls of {workload} on {name}; {sum(each >= 1 for each in ratios)} of {len(ratios)} match or beat their best baseline."
+        f"DONE: timed {len(rows)} calls of {workload} on {name}; "
+        f"{sum(each >= 1 for each in ratios)} of {len(ratios)} match or beat their best baseline."
     )
     return True
 
@@ -142,11 +146,12 @@ def _time_case(case: Case, timer: Timer, limits: Limits) -> dict[str, Any]:
     mismatch = call.mismatch(expected)
     with record_launches(run=True) as launches:
         call()
-    seconds = timer(launches[0].run if call.name in UPLOADS_A_TABLE else call)
+    seconds = timer((lambda: [each.run() for each in launches]) if call.name in UPLOADS_A_TABLE else call)
     peers, dropped = _time_baselines(call, expected, timer)
     best = min(peers, key=peers.__getitem__, default=None)
     return {
         "operation": call.name,
+        "form": case.form,
         "step": case.label,
         "shape": dict(launches[0].problem.shape),
         **cost._asdict(),
@@ -178,10 +183,11 @@ def _time_baselines(
 
 
 def _time_step(model: Model, workload: Workload, step: Step, timer: Timer) -> float:
-    """Embedding to logits through every layer. The last one is repeated: its weights are far larger than L2."""
+    """Embedding to logits through every layer. The last one, and one cache, stand for all that were left out."""
     batch, caches = made_up_step(model, workload.page_size, step.decodes)
     layers, depth = model.layers, workload.config.num_layers
-    model.layers = nn.ModuleList([*layers, *[layers[-1]] * (depth - len(layers))])
+    distinct = list(layers.values())
+    model.layers = nn.ModuleDict({str(at): distinct[min(at, len(distinct) - 1)] for at in range(depth)})
     try:
         return timer(lambda: model.logits(model(batch, caches[:1] * depth)))
     finally:
@@ -190,7 +196,7 @@ def _time_step(model: Model, workload: Workload, step: Step, timer: Timer) -> fl
 
 def _for_people(row: dict[str, Any]) -> dict[str, Any]:
     return {
-        "op": row["operation"],
+        "op": describe_call(row),
         "step": row["step"],
         "µs": row["microseconds"],
         "of limit": f"{row['share_of_limit']:.0%}",

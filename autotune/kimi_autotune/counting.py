@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -31,9 +32,8 @@ LONE_REQUEST = decode_step(1, 8192)
 SKEWED = Step("decode 1 x 32768 among 63 x 250", decodes=(32768, *[250] * 63))
 LONG_PREFILL, LARGE_IMAGE = prefill_step(4096), image_step(4096)
 EXPERT_BATCHES = (1, 4, 8, 64, 256)
-CUT_HIDDEN = (
-    256  # the interpreter takes a second for a few million weights, and a rank's experts have billions
-)
+# The interpreter takes a second for a few million weights, and a rank's experts have billions.
+CUT_HIDDEN = 256
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def counted_cases(model: Model, workload: Workload) -> Iterator[Counted]:
 
 
 def _one_head(call: Call) -> Call:
-    heads = {
+    heads: dict[str, Tensor] = {
         name: call.arguments[name][:, :1] for name in ("query", "key", "value") if name in call.arguments
     }
     if "cache" in call.arguments:
@@ -95,16 +95,16 @@ def _narrow(call: Call) -> Call:
 
 
 def _on_cpu(value: Any) -> Any:
-    """Meta tensors become memory that is never written, and so takes no room. No address depends on a float."""
+    """Meta tensors become zeros that are never written, and so take no room. No address depends on a float."""
     if isinstance(value, ExpertWeights):
         return replace(value, values=_on_cpu(value.values), scales=_on_cpu(value.scales))
     if isinstance(value, SharedExpert):
         return SharedExpert(*map(_on_cpu, value))
     if isinstance(value, Tensor) and value.is_meta:
-        fresh = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype)
         if value.dtype == torch.int32 and value.dim() == 1:
             raise ValueError("An index tensor lost its values on the meta device.")
-        return fresh
+        zeros = torch.from_numpy(np.zeros(value.untyped_storage().nbytes(), np.uint8))
+        return zeros.view(value.dtype).as_strided(value.shape, value.stride())
     return value
 
 
@@ -121,8 +121,9 @@ def count(counted: Counted) -> dict[str, Any]:
         with trace_launches() as traces:
             call()
     loaded = sum((trace.loaded for trace in traces), Counter[str]())
-    row = {
+    row: dict[str, Any] = {
         "operation": call.name,
+        "form": counted.case.form,
         "step": counted.case.label,
         "cut_to": counted.cut,
         "tokens": len(next(iter(call.arguments.values()))),

@@ -38,5 +38,9 @@ def describe_tiles(tiles: Tiles) -> str:
     return " ".join([f"{tiles.m}x{tiles.n}x{tiles.k}", *extras])
 
 
+def describe_call(row: Mapping[str, Any]) -> str:
+    return row["operation"] + (f" ({row['form']})" if row["form"] else "")
+
+
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")

@@ -1,5 +1,6 @@
 """Runs each job in a forked process, so that a compiler that aborts or hangs loses only that job."""
 
+import gc
 import multiprocessing
 import os
 import time
@@ -7,6 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
+
+import torch
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -50,7 +53,13 @@ def run_forked(
             process.join()
 
 
+def settle_after_fork() -> None:
+    gc.freeze()  # collecting the parent's garbage could call into a device context that is not ours
+    torch.set_num_threads(1)  # OpenMP would wait for ever for the parent's threads
+
+
 def _work(job: Callable[[Any], Any], item: Any, sender: Connection) -> None:
+    settle_after_fork()
     try:
         sender.send(job(item))
     except KeyboardInterrupt:

@@ -21,6 +21,8 @@ from kimi_kernels.tuning import Entry
 
 LEAST_GAIN = 0.02  # a smaller one is within the spread of repeated timings
 
+Candidate = tuple[Problem, Tiles]
+
 
 @dataclass
 class Rig:
@@ -29,8 +31,8 @@ class Rig:
     target: Target
     timer: Timer
     workers: int
-    announce: Callable[[str | None], None]  # is told each candidate before it runs, and None after
-    crashed: dict[str, str]  # candidates that took an earlier process down
+    announce: Callable[[Candidate | None], None]  # is told each candidate before it runs, and None after
+    crashed: dict[Candidate, str]  # candidates that took an earlier process down
     compiled: dict[tuple, str | None] = field(default_factory=dict)  # each variant's failure, if any
 
     @property
@@ -105,11 +107,10 @@ class Search:
         return self._entry()
 
     def _try(self, tiles: Tiles, expected: list[torch.Tensor]) -> None:
-        name = f"{self.problem.operation} {self.problem.dtype} {dict(self.problem.shape)} {describe_tiles(tiles)}"
-        if name in self.rig.crashed:
-            self.dropped[tiles] = self.rig.crashed[name]
+        if reason := self.rig.crashed.get((self.problem, tiles)):
+            self.dropped[tiles] = reason
             return
-        self.rig.announce(name)
+        self.rig.announce((self.problem, tiles))
         try:
             with use_tiles(**{self.problem.operation: tiles}):
                 if mismatch := self.call.mismatch(expected):
@@ -133,6 +134,7 @@ class Search:
 
 def time_operation(call: Call, operation: str, timer: Timer) -> float:
     """Seconds for the launches that the operation's tiles bear on."""
+    call = call.on_a_copy()  # the next candidate is checked on the same input
     if operation in COUPLED:
         return timer(call)
     with record_launches(run=True) as launches:

@@ -1,6 +1,8 @@
 """Representative steps of a model, and the kernel calls that they make."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from kimi_triton.checkpoint import load_model
 from kimi_triton.device import usable_memory
 from kimi_triton.model import Model
 from kimi_triton.model.rehearsal import distinct_layers, made_up_clip, made_up_step
+from kimi_triton.model.vision import resize_clip
 
 
 def decode_step(requests: int, context: int) -> Step:
@@ -33,6 +36,7 @@ class Case:
     label: str
     call: Call
     repeats: int = 1  # how often the whole model makes this call in the step
+    form: str = ""  # what tells it from the step's other calls of that name
 
 
 def build_model(workload: Workload, ops: Backend, device: torch.device) -> Model:
@@ -41,7 +45,13 @@ def build_model(workload: Workload, ops: Backend, device: torch.device) -> Model
     if device.type == "meta":
         return Model(config, ops, workload.dtype, device)
     free_bytes = usable_memory(device, 1.0)
-    return load_model(Path(), config, ops, workload.dtype, device, "dummy", free_bytes=free_bytes)
+    model = load_model(Path(), config, ops, workload.dtype, device, "dummy", free_bytes=free_bytes)
+    # Dummy scales and norms are constant, which would hide a candidate that reads the wrong one.
+    generator = torch.Generator(device).manual_seed(0)
+    for name, tensor in chain(model.named_parameters(), model.named_buffers()):
+        if tensor.is_floating_point() and (tensor.dim() == 1 or name.endswith("scales")):
+            tensor.mul_(torch.empty_like(tensor).uniform_(0.5, 1.5, generator=generator))
+    return model
 
 
 def launches_of(call: Call) -> list[Launch]:
@@ -60,7 +70,9 @@ def cases_of(model: Model, workload: Workload, step: Step) -> list[Case]:
 
     with record_launches(run=model.device.type != "meta"), intercept(model.ops, note):
         if step.patches:
-            model.encode_media([made_up_clip(model, step.patches)])
+            clip = made_up_clip(model, step.patches)
+            photo = clip.repeat(2, axis=1).repeat(2, axis=2)  # it is halved on each side
+            model.encode_media([resize_clip(model.ops, photo, (clip.shape[1], clip.shape[2]), model.device)])
         else:
             model(
                 *made_up_step(model, workload.page_size, step.decodes, [step.prefill] if step.prefill else [])
@@ -78,7 +90,17 @@ def cases_of(model: Model, workload: Workload, step: Step) -> list[Case]:
         key = tuple((launch.variant, launch.problem) for launch in launches_of(call))
         earlier = cases[key].repeats if key in cases else 0
         cases[key] = Case(step.label, call, earlier + 1 + left_out * (index in last_layer))
-    return list(cases.values())
+    return [replace(case, form=_form(case, cases.values())) for case in cases.values()]
+
+
+def _form(case: Case, cases: Iterable[Case]) -> str:
+    """The options that this call uses and some call of the same name does not, such as "residual"."""
+
+    def used(call: Call) -> set[str]:
+        return {name for name, value in call.arguments.items() if value is not None and value is not False}
+
+    common = set.intersection(*(used(each.call) for each in cases if each.call.name == case.call.name))
+    return ", ".join(sorted(used(case.call) - common))
 
 
 def routed_only(call: Call, even: bool) -> Call:

@@ -1,5 +1,6 @@
 """Times work on a device with a cold L2 cache and without the host's launch cost."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from kimi_triton.device import capture_graph
+from kimi_triton.errors import StartupError
 
 FLUSH_BYTES = 256 << 20  # above the L2 of an H100 (50 MB) and of an Ascend 910B (192 MB)
 SAMPLES = 5
@@ -22,6 +24,8 @@ class Timer:
         self.device = device
         self._flush_seconds: float | None = None
         if device.type != "cpu":
+            if os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
+                raise StartupError(f"Interpreted kernels say nothing about {device}: unset TRITON_INTERPRET.")
             self._scratch = torch.ones(FLUSH_BYTES // 4, device=device)
 
     def __call__(self, work: Callable[[], Any]) -> float:
@@ -38,7 +42,7 @@ class Timer:
             self._flush_seconds = self._replay(lambda: None, MOST_REPEATS)
         work()  # compiles, outside the capture
         rough = self._elapsed(work)
-        repeats = max(1, min(MOST_REPEATS, int(SAMPLE_SECONDS / rough)))
+        repeats = max(1, min(MOST_REPEATS, int(SAMPLE_SECONDS / max(rough, 1e-6))))
         return max(1e-7, self._replay(work, repeats) - self._flush_seconds)
 
     def _replay(self, work: Callable[[], Any], repeats: int) -> float:

@@ -3,16 +3,17 @@
 import multiprocessing
 import signal
 import sys
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from kimi_autotune.output import print_table, write_json
-from kimi_autotune.parallel import describe
-from kimi_autotune.tuner import Options, run_tuner
+from kimi_autotune.output import describe_tiles, print_table, write_json
+from kimi_autotune.parallel import describe, settle_after_fork
+from kimi_autotune.tuner import Memory, Options, run_tuner
 from kimi_autotune.workload import Workload
 from kimi_kernels import BackendError
 from kimi_kernels.tuning import TableError
@@ -24,10 +25,9 @@ HANG_SECONDS = 60  # for one candidate, on a device
 @dataclass
 class Progress:
     bar: Any
-    rows: dict[tuple, dict[str, Any]] = field(default_factory=dict)
-    crashed: dict[str, str] = field(default_factory=dict)
+    memory: Memory = field(default_factory=Memory)
     table: Path | None = None
-    unfinished: int | None = None  # problems with candidates left, once the tuner has ended
+    complete: bool | None = None  # whether no candidate is left; None until the search has ended
 
 
 def tune(workload: Workload, options: Options, json_path: Path | None) -> bool:
@@ -35,56 +35,73 @@ def tune(workload: Workload, options: Options, json_path: Path | None) -> bool:
     with tqdm(desc="Tuning", unit=" problems", mininterval=1, leave=False) as bar:
         progress = Progress(bar)
         try:
-            while progress.unfinished is None:
+            while progress.complete is None:
                 _follow_one_tuner(workload, options, progress)
-                if progress.rows:
-                    options = replace(options, retune=False)  # a replacement goes on from the table
+                if progress.complete is None and options.out_of_time():
+                    progress.complete = False
         except KeyboardInterrupt:
-            print(f"\nStopped. The same command goes on from {progress.table}.", file=sys.stderr)
+            print(f"\nStopped. `tune` without --retune goes on from {progress.table}.", file=sys.stderr)
             raise
 
-    rows = sorted(
-        progress.rows.values(), key=lambda row: (row["operation"], list(row["shape"].values())[::-1])
-    )
+    rows = sorted(progress.memory.rows.values(), key=lambda row: (row["operation"], *row["shape"].values()))
     print_table([_for_people(row) for row in rows])
-    for row in rows:
-        for tiles, reason in row["dropped"].items():
-            if reason.startswith(("wrong", "failed", "crashed")):  # the rest merely do not fit
-                print(f"Dropped {row['operation']} at {row['shape']['tokens']} tokens with {tiles}: {reason}")
+    faults = _faults(progress.memory)
+    for each in faults:
+        print(
+            f"Dropped {each['operation']} at {each['tokens']} tokens with {each['tiles']}: {each['reason']}"
+        )
     head = {"model": workload.name, "tensor_parallel_size": workload.config.tensor_parallel_size}
-    write_json(
-        json_path, head | {"table": str(progress.table), "unfinished": progress.unfinished, "problems": rows}
-    )
+    body = {"table": str(progress.table), "complete": progress.complete, "faults": faults, "problems": rows}
+    write_json(json_path, head | body)
     if broken := sorted({row["operation"] for row in rows if row["tiles"] is None}):
         print(f"FAIL: no tiles that were tried give right results for {', '.join(broken)}.")
         return False
-    rest = (
-        f"{progress.unfinished} have candidates left for another run"
-        if progress.unfinished
-        else "none is left"
-    )
+    if not rows and not progress.complete:
+        print(f"FAIL: the budget ended before any problem of {workload} was tuned; give it more.")
+        return False
+    rest = "no candidate is left" if progress.complete else "the budget ended, and another run would go on"
     print(f"DONE: searched {len(rows)} problems of {workload} into {progress.table}; {rest}.")
     return True
 
 
+def _faults(memory: Memory) -> list[dict[str, Any]]:
+    """The dropped candidates that point to a bug. The rest merely do not compile or fit."""
+    reasons = {
+        (problem, tiles): reason
+        for problem, row in memory.rows.items()
+        for tiles, reason in row["dropped"].items()
+        if reason.startswith(("wrong", "failed"))
+    }
+    reasons |= {(problem, describe_tiles(tiles)): why for (problem, tiles), why in memory.crashed.items()}
+    return [
+        {
+            "operation": problem.operation,
+            "tokens": dict(problem.shape)["tokens"],
+            "tiles": tiles,
+            "reason": why,
+        }
+        for (problem, tiles), why in reasons.items()
+    ]
+
+
 def _follow_one_tuner(workload: Workload, options: Options, progress: Progress) -> None:
-    """Returns when the tuner has finished, or when a candidate has taken it down. This process never opens the device."""
+    """Returns when the tuner has ended, or a candidate has taken it down. This process never opens the device."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_tuner_main, args=(workload, options, progress.crashed, sender))
+    process = context.Process(target=_tuner_main, args=(workload, options, progress.memory, receiver, sender))
     process.start()
     sender.close()
-    running, reason = None, "crashed: no result in time"
+    running, reason = None, "no result in time"
     try:
-        while progress.unfinished is None:
+        while progress.complete is None:
             interpreted = progress.table is not None and progress.table.name.startswith("interpreter")
             if not receiver.poll(HANG_SECONDS * (10 if interpreted else 1) if running else None):
                 break
             kind, value = receiver.recv()
-            if kind == "refused" or (kind == "error" and not running):
+            if kind == "refused":
                 raise StartupError(value)
             if kind == "error":
-                reason = f"crashed: {value}"
+                reason = value
                 break
             if kind == "running":
                 running = value
@@ -92,49 +109,50 @@ def _follow_one_tuner(workload: Workload, options: Options, progress: Progress) 
                 _note(progress, kind, value)
     except EOFError:
         process.join()
-        reason = f"crashed: the process died with status {process.exitcode}"
-        if not running:
-            raise StartupError(
-                f"The tuner died with status {process.exitcode}, between candidates."
-            ) from None
+        reason = f"the process died with status {process.exitcode}"
     finally:
         process.kill()
         process.join()
+        receiver.close()
     if running:
-        progress.crashed[running] = reason
+        progress.memory.crashed[running] = f"crashed: {reason}"
+    elif progress.complete is None:
+        stored = progress.table is not None and progress.table.exists()
+        advice = f" If its stored tiles are the cause, move {progress.table} away." * stored
+        raise StartupError(f"The tuner stopped with no candidate running ({reason}).{advice}")
 
 
 def _note(progress: Progress, kind: str, value: Any) -> None:
     if kind == "table":
         progress.table = value
     elif kind == "done":
-        progress.unfinished = value
+        progress.complete = value
     elif kind == "progress":
         progress.bar.total = value[1]
         progress.bar.update(value[0] - progress.bar.n)
     else:
-        key = value["operation"], value["dtype"], *value["shape"].items()
-        earlier = progress.rows.get(key, {}).get("dropped", {})
-        progress.rows[key] = value | {"dropped": earlier | value["dropped"]}
-        progress.bar.set_postfix_str(
-            f"{value['operation']} at {value['shape']['tokens']} tokens", refresh=False
-        )
+        problem, row = value
+        earlier = progress.memory.rows.get(problem, {}).get("dropped", {})
+        progress.memory.rows[problem] = row | {"dropped": earlier | row["dropped"]}
+        progress.bar.set_postfix_str(f"{row['operation']} at {row['shape']['tokens']} tokens", refresh=False)
 
 
-def _tuner_main(workload: Workload, options: Options, crashed: dict[str, str], sender: Connection) -> None:
-    signal.signal(
-        signal.SIGINT, signal.SIG_IGN
-    )  # the parent ends this process, and tables are written atomically
-    try:
-        run_tuner(workload, options, crashed, lambda kind, value: sender.send((kind, value)))
-    except TableError as error:
-        sender.send(
-            ("refused", f"Cannot add to the table, because {error}: move it away, or set KIMI_TRITON_CACHE.")
-        )
-    except (StartupError, BackendError) as error:
-        sender.send(("refused", str(error)))
-    except Exception as error:
-        sender.send(("error", describe(error)))
+def _tuner_main(
+    workload: Workload, options: Options, memory: Memory, receiver: Connection, sender: Connection
+) -> None:
+    settle_after_fork()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
+    receiver.close()  # if the parent is killed, the next report then fails and frees the device
+    with suppress(BrokenPipeError):
+        try:
+            run_tuner(workload, options, memory, lambda kind, value: sender.send((kind, value)))
+        except TableError as error:
+            cure = "move it away, or set KIMI_TRITON_CACHE"
+            sender.send(("refused", f"Cannot add to the table, because {error}: {cure}."))
+        except (StartupError, BackendError) as error:
+            sender.send(("refused", str(error)))
+        except Exception as error:
+            sender.send(("error", describe(error)))
 
 
 def _for_people(row: dict[str, Any]) -> dict[str, Any]:

@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
 from kimi_autotune.output import describe_tiles
-from kimi_autotune.search import Rig, Search
+from kimi_autotune.search import Candidate, Rig, Search
+from kimi_autotune.spaces import COUPLED
 from kimi_autotune.steps import build_model, cases_of, decode_step, image_step, launches_of, prefill_step
 from kimi_autotune.timing import Timer
 from kimi_autotune.workload import Step, Workload
@@ -18,6 +20,7 @@ from kimi_kernels.target import target_of
 from kimi_kernels.tiles import LAST_BUCKET, Problem, record_launches
 from kimi_kernels.tuning import read_table, save_entries, user_table
 from kimi_triton.device import select_device
+from kimi_triton.errors import StartupError
 from kimi_triton.model import Model
 from kimi_triton.model.rehearsal import buckets
 
@@ -34,20 +37,23 @@ class Options:
     deadline: float  # on time.monotonic()
     retune: bool
 
+    def out_of_time(self) -> bool:
+        return time.monotonic() > self.deadline
+
+
+@dataclass
+class Memory:
+    """What a tuner must know of those that died before it in the same run."""
+
+    crashed: dict[Candidate, str] = field(default_factory=dict)
+    rows: dict[Problem, dict[str, Any]] = field(default_factory=dict)  # the searches that have begun
+
 
 @dataclass
 class Task:
     call: Call
-    operation: str
     weight: float  # its share of the time of the steps that it is part of
     spent: float = 0.0
-
-    @property
-    def problem(self) -> Problem:
-        """Asked anew each time, because the gate/up's tiles are part of the down's problem."""
-        return next(
-            each.problem for each in launches_of(self.call) if each.problem.operation == self.operation
-        )
 
 
 def tuning_steps(workload: Workload, interpreted: bool) -> Iterator[Step]:
@@ -63,10 +69,14 @@ def tuning_steps(workload: Workload, interpreted: bool) -> Iterator[Step]:
         yield from map(image_step, buckets(patches, least=min(patches, 64 * vision.merge**2)))
 
 
-def plan_tasks(model: Model, workload: Workload, timer: Timer) -> list[Task]:
+def plan_tasks(
+    model: Model, workload: Workload, timer: Timer, out_of_time: Callable[[], bool]
+) -> dict[Problem, Task]:
     """Time every launch of every step once, to learn where the model spends its time."""
-    tasks: dict[Problem, Task] = {}
+    shares: dict[Problem, list[tuple[float, Call]]] = {}
     for step in tuning_steps(workload, interpreted=model.device.type == "cpu"):
+        if out_of_time():
+            break
         timed = []
         for case in cases_of(model, workload, step):
             with record_launches(run=True) as launches:
@@ -75,51 +85,58 @@ def plan_tasks(model: Model, workload: Workload, timer: Timer) -> list[Task]:
         scale = (DECODE_WEIGHT if step.decodes else OTHER_WEIGHT) / sum(seconds for _, _, seconds in timed)
         for call, launch, seconds in timed:
             if workload.wants(launch):
-                task = tasks.setdefault(launch.problem, Task(call, launch.problem.operation, 0.0))
-                task.weight += seconds * scale
-    return list(tasks.values())
+                shares.setdefault(launch.problem, []).append((seconds * scale, call))
+    # Calls can share a problem, as norms with and without a residual do. The costliest stands for them all.
+    return {
+        problem: Task(max(found, key=lambda each: each[0])[1], sum(share for share, _ in found))
+        for problem, found in shares.items()
+    }
 
 
 @torch.inference_mode()
-def run_tuner(
-    workload: Workload, options: Options, crashed: dict[str, str], tell: Callable[..., None]
-) -> None:
+def run_tuner(workload: Workload, options: Options, memory: Memory, tell: Callable[[str, Any], None]) -> None:
     """Search until the spaces or the time run out, saving after every round. `tell(kind, value)` reports."""
     device = select_device(options.device)
     ops, target = load_backend("triton", device), target_of(device)
     if (device.type == "cpu") != (target.vendor == "interpreter"):
-        raise ValueError(f"Timings from {device} must not reach the table of {target.arch}.")
+        raise StartupError(f"Timings from {device} must not reach the table of {target.arch}.")
     stored = read_table(user_table(target), target)
     tell("table", user_table(target))
-    rig = Rig(target, Timer(device), options.workers, lambda name: tell("running", name), crashed)
-    planned = workload.launches(ops, target)
+    rig = Rig(target, Timer(device), options.workers, partial(tell, "running"), memory.crashed)
+    planned = workload.launches(ops, target)  # refuses an unknown --op
     if rig.can_compile_ahead:
         rig.compile_ahead(planned)
-    tasks = plan_tasks(build_model(workload, ops, device), workload, rig.timer)
+    tasks = plan_tasks(build_model(workload, ops, device), workload, rig.timer, options.out_of_time)
     searches: dict[Problem, Search] = {}
+    finished: set[Problem] = set()
 
-    def out_of_time() -> bool:
-        return time.monotonic() > options.deadline
+    def problems_of(call: Call) -> set[Problem]:
+        return {launch.problem for launch in launches_of(call) if workload.wants(launch)}
 
-    total = len(tasks)
-    while tasks and not out_of_time():
+    while tasks and not options.out_of_time():
         # Each problem's part of the time follows its weight. A round is taken to cost a second before it is run.
-        task = max(tasks, key=lambda each: each.weight / (1 + each.spent))
-        problem, start = task.problem, time.monotonic()
+        problem = max(tasks, key=lambda each: tasks[each].weight / (1 + tasks[each].spent))
+        task, start = tasks[problem], time.monotonic()
+        if problem not in problems_of(task.call):  # an earlier launch's new tiles have done away with it
+            del tasks[problem]
+            continue
         if problem not in searches:
-            searches[problem] = Search(
-                task.call, problem, None if options.retune else stored.get(problem.key), rig
-            )
+            anew = options.retune and problem not in memory.rows
+            searches[problem] = Search(task.call, problem, None if anew else stored.get(problem.key), rig)
         search = searches[problem]
         if search.untried():
-            if entry := search.advance(max(LEAST_BATCH, options.workers), out_of_time):
+            if entry := search.advance(max(LEAST_BATCH, options.workers), options.out_of_time):
                 save_entries([entry], target)
-            tell("row", _row(search))
+            tell("row", (problem, _row(search)))
         task.spent += time.monotonic() - start
         if not search.untried():
-            tasks.remove(task)
-        tell("progress", (total - len(tasks), total))
-    tell("done", len(tasks))
+            finished.add(problem)
+            del tasks[problem]
+        if problem.operation in COUPLED:  # such as the down's problem, which holds the gate/up's m
+            for follower in problems_of(task.call) - finished - tasks.keys():
+                tasks[follower] = Task(task.call, task.weight / 2)
+        tell("progress", (len(finished), len(finished) + len(tasks)))
+    tell("done", not tasks and not options.out_of_time())
 
 
 def _row(search: Search) -> dict[str, Any]:

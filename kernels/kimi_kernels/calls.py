@@ -75,12 +75,12 @@ class Call:
         return [each for each in results if each is not None] + written
 
     def _settled_rows(self, ids: Tensor) -> Tensor:
-        """The tokens whose choice of experts survives a nudge to the ranking, in either direction."""
+        """The tokens whose choice of experts survives nudges to the ranking. One could move a tied pair alike."""
         matrix, bias = self.arguments.get("weight"), self.arguments["bias"]
         experts = self.arguments["logits"].shape[1] if matrix is None else len(matrix)
-        nudge = NEAR_TIE * torch.randn(experts, generator=torch.Generator().manual_seed(0), device="cpu")
+        nudges = NEAR_TIE * torch.randn(2, experts, generator=torch.Generator().manual_seed(0), device="cpu")
         settled = torch.ones(len(ids), dtype=torch.bool, device=ids.device)
-        for signed in (nudge.to(ids.device), -nudge.to(ids.device)):
+        for signed in torch.cat((nudges, -nudges)).to(ids.device):
             nudged = self.arguments | {"bias": signed if bias is None else bias + signed}
             settled &= (getattr(reference, self.name)(**nudged)[0].sort().values == ids.sort().values).all(1)
         return settled

@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 
 from kimi_autotune.compilers import compile_launches
+from kimi_autotune.output import describe_tiles
+from kimi_autotune.search import Rig, prune
 from kimi_kernels import ops
 from kimi_kernels.target import TARGETS, use_target
 from kimi_kernels.tiles import Launch, Tiles, record_launches, use_tiles
@@ -22,7 +24,7 @@ def careless_kernel(x):
 
 @triton.jit
 def broken_kernel(x):
-    tl.store(x + tl.arange(0, 24), 0.0)
+    tl.static_assert(False)
 
 
 @triton.jit
@@ -31,11 +33,22 @@ def gate_up_kernel(x, indices):
     tl.store(x + tl.arange(0, 64), tl.load(x + tl.load(indices + tl.arange(0, 64))))
 
 
-def flash_launch(target, **tiles):
+def flash_call():
     query, starts = torch.empty(256, 2, 128, dtype=torch.bfloat16), torch.empty(2, dtype=torch.int32)
+    ops.flash_attention(query, query, query, starts, starts, 1.0, False)
+
+
+def flash_launch(target, **tiles):
     with use_target(target), use_tiles(**tiles), record_launches(run=False) as launches:
-        ops.flash_attention(query, query, query, starts, starts, 1.0, False)
+        flash_call()
     return launches[0]
+
+
+def pruned():
+    """`python -m tests.autotune.probes prune` prints what the tuner would not run on Hopper."""
+    candidates = [Tiles(128, 64, warps=8, stages=3), Tiles(128, 128, warps=8, stages=5)]
+    dropped = prune(flash_call, "flash", candidates, Rig(TARGETS["sm_90"], None, 2, None, {}))
+    print(json.dumps({describe_tiles(tiles): reason for tiles, reason in dropped.items()}))
 
 
 def main():
@@ -58,4 +71,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    pruned() if sys.argv[1] == "prune" else main()
