@@ -51,15 +51,29 @@ class Group:
             dist.broadcast(x, dist.get_global_rank(self.handle, 0), group=self.handle)
         return x
 
+    def send(self, x: Tensor) -> None:
+        """To the next rank."""
+        dist.send(x, dist.get_global_rank(self.handle, self.rank + 1), self.handle)
+
+    def receive(self, x: Tensor) -> Tensor:
+        """From the rank before, in place."""
+        dist.recv(x, dist.get_global_rank(self.handle, self.rank - 1), self.handle)
+        return x
+
 
 @dataclass(frozen=True)
 class Groups:
     tensor: Group  # the ranks that share this one's layers and requests
+    pipeline: Group  # the ranks in this one's place in each stage
     data: Group  # the ranks in this one's place in each replica
 
     @classmethod
     def unconnected(cls, split: Split) -> Self:
-        return cls(Group(split.tensor, split.tensor_rank), Group(split.data, split.replica))
+        return cls(
+            Group(split.tensor, split.tensor_rank),
+            Group(split.pipeline, split.stage),
+            Group(split.data, split.replica),
+        )
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import importlib.util
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,8 @@ from kimi_triton.errors import StartupError
 from kimi_triton.torch_import import import_torch_npu
 
 ALIGNMENT = 16  # bytes; Triton compiles another variant of a kernel for a pointer that is less aligned
+COLLECTIVE_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
+Result = TypeVar("Result")
 _TORCH_DTYPES = {
     np.dtype(np.int32): torch.int32,
     np.dtype(np.int64): torch.int64,
@@ -22,8 +24,8 @@ _TORCH_DTYPES = {
 }
 
 
-def select_device(name: str) -> torch.device:
-    """Resolve `--device`, and make that device this thread's current one."""
+def select_device(name: str, local_rank: int | None = None) -> torch.device:
+    """Resolve `--device`, and make that device this thread's current one. Each rank of a machine has its own."""
     if name in ("cpu", "cpu:0"):
         return torch.device("cpu")
     kind = _accelerator_kind()
@@ -31,6 +33,12 @@ def select_device(name: str) -> torch.device:
     accelerators = [f"{kind}:{index}" for index in range(count)]
     if name == "auto" and kind is None:
         return torch.device("cpu")
+    if local_rank is not None:
+        if ":" in name:
+            raise StartupError(
+                f"--device {name} names one device, but each rank needs its own: leave out the index."
+            )
+        name = f"{kind if name == 'auto' else name}:{local_rank}"
     found = next((each for each in accelerators if name in (each, kind, "auto")), None)
     if found is None:
         has = ", ".join(["cpu", *accelerators])
@@ -92,13 +100,37 @@ def _available_host_memory() -> int:
     return available
 
 
-def capture_graph(device: torch.device, work: Callable[[], object], pool: Any = None) -> Callable[[], None]:
-    """Record what `work` launches on an accelerator, and return a function that replays it."""
+def peak_memory(device: torch.device, work: Callable[[], object]) -> int:
+    """The most bytes that an accelerator's allocator takes for `work`, the gaps between tensors included."""
+    module = torch.get_device_module(device)
+    module.synchronize(device)
+    module.empty_cache()
+    module.reset_peak_memory_stats(device)
+    before = module.memory_reserved(device)
+    work()
+    module.synchronize(device)
+    return module.max_memory_reserved(device) - before
+
+
+def graph_pool(device: torch.device) -> Any:
+    """Memory that several graphs share, if they never run at once."""
+    return None if device.type == "cpu" else torch.get_device_module(device).graph_pool_handle()
+
+
+def capture_graph(device: torch.device, work: Callable[[], Result], pool: Any = None) -> Callable[[], Result]:
+    """Record what `work` launches, and return a function that replays it. On a CPU, that is `work` itself."""
+    if device.type == "cpu":
+        return work
     module = torch.get_device_module(device)
     graph = module.NPUGraph() if device.type == "npu" else module.CUDAGraph()
     with module.graph(graph, pool=pool):
-        work()
-    return graph.replay
+        result = work()
+
+    def replay() -> Result:
+        graph.replay()
+        return result
+
+    return replay
 
 
 class Uploader:
@@ -121,6 +153,8 @@ class Uploader:
 
     def __call__(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
         """Upload flat arrays. The next call overwrites the tensors that this one returns."""
+        if not arrays:
+            return {}
         size = sum(array.nbytes + ALIGNMENT for array in arrays.values())
         if size > len(self._target):
             self._allocate(1 << size.bit_length())
@@ -142,16 +176,15 @@ class Uploader:
 class Download:
     """Tensors on their way to the host. `wait` blocks for them alone, not for work launched later."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._copies = [
-            torch.empty(each.shape, dtype=each.dtype, pin_memory=not each.is_cpu).copy_(
-                each, non_blocking=True
-            )
-            for each in tensors
-        ]
-        self._arrived = torch.get_device_module(tensors[0].device).Event()
+    def __init__(self, tensors: Mapping[str, Tensor], device: torch.device) -> None:
+        pinned = device.type != "cpu"
+        self._copies = {
+            name: torch.empty(each.shape, dtype=each.dtype, pin_memory=pinned).copy_(each, non_blocking=True)
+            for name, each in tensors.items()
+        }
+        self._arrived = torch.get_device_module(device).Event()
         self._arrived.record()
 
-    def wait(self) -> list[np.ndarray]:
+    def wait(self) -> dict[str, np.ndarray]:
         self._arrived.synchronize()
-        return [each.numpy() for each in self._copies]
+        return {name: each.numpy() for name, each in self._copies.items()}

@@ -31,6 +31,9 @@ class Completion:
     finish_reason: Literal["stop", "length", "error"]
     prompt_token_ids: list[int]
     error: str | None = None
+    index: int = 0  # which of its prompt's `n` replies this is
+    num_cached_tokens: int = 0  # of the prompt, which were found in the prefix cache
+    prompt_logprobs: list[TokenLogprobs] | None = None  # when asked for: one per prompt token but the first
 
 
 @dataclass
@@ -38,14 +41,18 @@ class _Reply:
     """A completion in the making."""
 
     prompt: Prompt
+    index: int
     decoder: TextDecoder | None
     logprobs: list[TokenLogprobs] | None
     token_ids: list[int] = field(default_factory=list)
     pieces: list[str] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprobs] | None = None
 
     def add(self, delta: Delta) -> Completion | None:
         """Returns the completion once it has ended."""
         reason = delta.finish_reason
+        if delta.prompt_logprobs is not None:
+            self.prompt_logprobs = delta.prompt_logprobs
         for index, token_id in enumerate(delta.token_ids):
             self.token_ids.append(token_id)
             if self.logprobs is not None and delta.logprobs:
@@ -59,7 +66,17 @@ class _Reply:
         if reason is None:
             return None
         text = "".join(self.pieces) + self.decoder.flush() if self.decoder else None
-        return Completion(text, self.token_ids, self.logprobs, reason, self.prompt.token_ids, delta.error)
+        return Completion(
+            text,
+            self.token_ids,
+            self.logprobs,
+            reason,
+            self.prompt.token_ids,
+            delta.error,
+            self.index,
+            delta.num_cached_tokens,
+            self.prompt_logprobs,
+        )
 
 
 class LLM:
@@ -77,6 +94,10 @@ class LLM:
         self.engine = Engine(Settings(model=fspath(model), **settings))
         self._request_ids = itertools.count()
 
+    def close(self) -> None:
+        """End the other ranks' processes, if there are any. They also end with this one."""
+        self.engine.close()
+
     @cached_property
     def renderer(self) -> Renderer:
         return load_renderer(self.engine.folder, self.engine.config)
@@ -84,7 +105,7 @@ class LLM:
     def generate(self, prompts: PromptLike | Sequence[PromptLike], params: Params = None) -> list[Completion]:
         """Continue one prompt or several, as a batch. `params` is shared, or is a list with one for each.
 
-        An invalid prompt raises `RequestError` before anything is computed.
+        Each prompt's `n` completions follow one another. An invalid prompt raises `RequestError` before anything is computed.
         """
         batch: Any = prompts.tolist() if hasattr(prompts, "tolist") else prompts
         is_list = isinstance(batch, Sequence) and not isinstance(batch, str)
@@ -101,11 +122,13 @@ class LLM:
         completions: dict[int, Completion] = {}
         try:
             for prompt, each in zip(map(self._to_prompt, batch), params, strict=True):
-                request_id = next(self._request_ids)
-                replies[request_id] = _Reply(
-                    prompt, self._decoder(each), None if each.logprobs is None else []
-                )
-                self.engine.add(request_id, prompt, each)
+                for index, choice in enumerate(each.choices()):
+                    request_id, logprobs = (
+                        next(self._request_ids),
+                        None if each.logprobs is None else list[TokenLogprobs](),
+                    )
+                    replies[request_id] = _Reply(prompt, index, self._decoder(each), logprobs)
+                    self.engine.add(request_id, prompt, choice)
             while len(completions) < len(replies):
                 for delta in self.engine.step():
                     if completion := replies[delta.request_id].add(delta):
@@ -146,7 +169,7 @@ class LLM:
 
     def _decoder(self, params: SamplingParams) -> TextDecoder | None:
         if any((self.engine.folder / name).is_file() for name in _TOKENIZER_FILES):
-            return TextDecoder(self.renderer.tokenizer, params.stop)
+            return TextDecoder(self.renderer.tokenizer, params.stop, params.min_tokens)
         if params.stop:
             raise RequestError("Stop strings need a tokenizer, and this checkpoint has none.", "stop")
         return None

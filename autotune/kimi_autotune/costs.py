@@ -105,6 +105,7 @@ RULES: dict[str, Callable[..., Cost]] = {
     "rms_norm": _norm,
     "layer_norm": _norm,
     "swiglu": _nothing_more,
+    "sampling_cutoff": _nothing_more,
     "merge_attention": _nothing_more,
     "top_k_experts": _nothing_more,
     "group_by_expert": _nothing_more,

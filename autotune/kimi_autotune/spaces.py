@@ -53,7 +53,7 @@ def _pool(target: Target, shape: Shape, start: Tiles) -> Axes:
     }
 
 
-def _resample(target: Target, shape: Shape, start: Tiles) -> Axes:
+def _one_row(target: Target, shape: Shape, start: Tiles) -> Axes:
     return {"n": _powers(512, 4096), **_gpu_only(target, warps=(2, 4, 8))}
 
 
@@ -147,7 +147,8 @@ SPACES: dict[str, Callable[[Target, Shape, Tiles], Axes]] = {
     "rotate_pairs": _rows("heads"),
     "gqa_rope_cache": _rows("heads"),
     "mla_rope_cache": _one_item,
-    "resample": _resample,
+    "cutoff": _one_row,
+    "resample": _one_row,
     "transpose": _transpose,
     "pack_patches": _one_item,
     "pool_patches": _pool,

@@ -23,6 +23,7 @@ from kimi_triton.settings import Settings
 logger = logging.getLogger(__name__)
 
 EXIT_SECONDS = 5  # how long a child that is on its way out may take, before it is killed
+RESUME_SECONDS = 1  # for a child that was suspended along with this process to be heard again
 
 
 class EngineClient:
@@ -32,6 +33,7 @@ class EngineClient:
         self._streams: dict[int, tuple[asyncio.AbstractEventLoop, asyncio.Queue[Delta]]] = {}
         self._request_ids = itertools.count()
         self._outbox: SimpleQueue[Any] = SimpleQueue()
+        self._step_timeout = settings.step_timeout
         self._failure: str | None = None  # why no request can be served any more
         self.stats = Stats()  # as of the engine's latest step
 
@@ -96,7 +98,7 @@ class EngineClient:
     def close(self) -> None:
         """End the child. Requests that are still open get an error."""
         self._failure = self._failure or "The engine was shut down."
-        self._process.terminate()
+        self._outbox.put(None)
         self._wait_for_exit()
         for thread in self._threads:
             thread.join()
@@ -108,31 +110,38 @@ class EngineClient:
             answer = self._receive()
         except (EOFError, OSError):
             raise StartupError(f"The engine {self._wait_for_exit()} while it was starting.") from None
-        if isinstance(answer, StartupError):
-            raise answer
+        if isinstance(answer, StartupError | str):
+            raise StartupError(str(answer))
         return answer
 
-    def _receive(self) -> Any:
+    def _receive(self, timeout: float | None = None) -> Any:
         """The child's next message that is not for the log."""
-        while isinstance(message := self._connection.recv(), logging.LogRecord):
+        while self._connection.poll(timeout) or self._connection.poll(RESUME_SECONDS):
+            if not isinstance(message := self._connection.recv(), logging.LogRecord):
+                return message
             if (target := logging.getLogger(message.name)).isEnabledFor(message.levelno):
                 target.handle(message)
-        return message
+        return f"The engine finished no step in {timeout:g} seconds (--step-timeout), and was ended."
 
     def _write(self) -> None:
         """Send from a thread, so that a large picture never blocks the event loop."""
         with contextlib.suppress(OSError):  # `_read` reports a dead child
             while (message := self._outbox.get()) is not None:
                 self._connection.send(message)
+            self._connection.send(None)
 
     def _read(self) -> None:
+        reason = None
         try:
             with contextlib.suppress(EOFError, OSError):
-                while True:
-                    self._deliver(self._receive())
+                while not isinstance(message := self._receive(self._step_timeout), str):
+                    deltas, self.stats = message
+                    self._deliver(deltas)
+                reason = message
+                self._process.kill()
         finally:
             if self._failure is None:
-                self._failure = f"The engine {self._wait_for_exit()}."
+                self._failure = reason or f"The engine {self._wait_for_exit()}."
                 logger.error(self._failure)
             self._deliver([self._error_delta(request_id) for request_id in self._streams.copy()])
             self._outbox.put(None)

@@ -1,76 +1,173 @@
 """The continuous-batching loop."""
 
-import logging
 import random
+from bisect import bisect_left
+from collections import deque
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 
 from kimi_triton.checkpoint import resolve_model
-from kimi_triton.config import load_model_config
-from kimi_triton.engine.messages import Delta, Prompt
-from kimi_triton.engine.pages import PagePool
+from kimi_triton.engine.batching import BatchBuilder, ints
+from kimi_triton.engine.constraint import Constraint, Constraints
+from kimi_triton.engine.draws import DrawBuilder
+from kimi_triton.engine.followers import OnFailure
+from kimi_triton.engine.limits import Limits
+from kimi_triton.engine.messages import Delta, Prompt, Stats
 from kimi_triton.engine.params import SamplingParams
+from kimi_triton.engine.ranks import Ranks
 from kimi_triton.engine.request import Request
-from kimi_triton.engine.sampler import Sampled
-from kimi_triton.engine.scheduler import Scheduler, Step
-from kimi_triton.engine.startup import start_runner
+from kimi_triton.engine.results import Arrays, record
+from kimi_triton.engine.scheduler import Policy, Scheduler
+from kimi_triton.engine.speculation import read_speculation
+from kimi_triton.engine.startup import read_config
+from kimi_triton.engine.step import Step
+from kimi_triton.errors import RequestError
 from kimi_triton.settings import Settings
 
-logger = logging.getLogger(__name__)
-
-# The sampling rules that generation_config.json can name and this engine lacks, with the values that are off.
-_ABSENT_RULES = {"top_k": (0, -1), "min_p": (0,), "repetition_penalty": (1,)}
+# In choosing a replica, each request that it already has weighs as much as this many cached tokens.
+TOKENS_PER_NEIGHBOUR = 128
+GRAMMAR_POLL_SECONDS = 0.01
 
 
 class Engine:
-    """A loaded model and its requests, to be driven from one thread."""
+    """A loaded model and its requests, to be driven from one thread. It schedules for every rank."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, on_failure: OnFailure | None = None) -> None:
+        """`on_failure` is called, from another thread, as soon as another rank is lost."""
         self.folder = resolve_model(settings.model, weights=False)
-        self.config = load_model_config(self.folder, settings.hf_overrides)
-        self.runner, self.limits = start_runner(settings, self.config)
-        pool = PagePool(self.limits.num_pages, self.limits.page_size)
-        self.scheduler = Scheduler(pool, settings.max_num_seqs, settings.max_num_batched_tokens)
+        self.config = config = read_config(settings)
+        self._speculation = read_speculation(settings)
+        self._ranks = Ranks(settings, config, on_failure)
+        self.runner = self._ranks.runner
+        self._sizes = sizes = self.runner.sizes
+        replicas = range(settings.data_parallel_size)
+        pages = sizes.num_pages * len(replicas), sizes.page_size
+        self.limits = Limits(sizes.max_len, config.vocab_size, *pages, config.vision, config.media_token_id)
+
+        self._totals = Stats()
+        policy = Policy(
+            settings.enable_prefix_caching, settings.reserve_full_output, settings.max_num_partial_prefills
+        )
+        self.schedulers = [Scheduler(sizes, policy, self._totals) for _ in replicas]
+        self._batches = [BatchBuilder(sizes) for _ in replicas]
+        self._draws = [DrawBuilder(sizes.num_rows, config.vocab_size) for _ in replicas]
+        self._constraints = Constraints(self.folder, config)
+        self._compiling: dict[int, tuple[Request, Future[Constraint]]] = {}
+        self._unread: deque[list[Step]] = deque()  # a step of each replica, oldest first
         self._seeds = random.Random(settings.seed)
-        self._unread: tuple[Step, Sampled] | None = None
-        for name, off in _ABSENT_RULES.items():
-            if (value := self.config.generation_defaults.get(name, off[0])) not in off:
-                logger.warning("generation_config.json sets %s to %s, which is not applied.", name, value)
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.requests)
+        return bool(self._unread or self._compiling or any(each.requests for each in self.schedulers))
+
+    @property
+    def stats(self) -> Stats:
+        return replace(
+            self._totals,
+            num_running=sum(len(each.running) for each in self.schedulers),
+            num_waiting=sum(len(each.waiting) for each in self.schedulers) + len(self._compiling),
+            num_used_pages=self.limits.num_pages - sum(each.pool.num_free for each in self.schedulers),
+        )
 
     def add(self, request_id: int, prompt: Prompt, params: SamplingParams) -> None:
-        """Queue a request, or raise `RequestError`."""
+        """Queue a request for one reply, or raise `RequestError`."""
+        if request_id in self._compiling or any(request_id in each.requests for each in self.schedulers):
+            raise ValueError(f"Request {request_id} is already in the engine.")
         self.limits.check(prompt, params)
-        defaults, length = self.config.generation_defaults, len(prompt.token_ids)
-        eos_token_ids = () if params.ignore_eos else self.config.eos_token_ids
-        seed = self._seeds.getrandbits(64) if params.seed is None else int(params.seed)
-        request = Request(
-            request_id,
-            token_ids=list(prompt.token_ids),
-            max_len=self.limits.max_model_len if params.max_tokens is None else length + params.max_tokens,
-            stop_token_ids=frozenset((*params.stop_token_ids, *eos_token_ids)),
-            media=prompt.media,
-            temperature=defaults.get("temperature", 1) if params.temperature is None else params.temperature,
-            top_p=defaults.get("top_p", 1) if params.top_p is None else params.top_p,
-            seed=(seed + 2**63) % 2**64 - 2**63,
-            num_logprobs=params.logprobs,
+        defaults = {**self.config.generation_defaults, "seed": self._seeds.getrandbits(64)}
+        params = params.with_defaults(defaults)
+        max_len = (
+            self._sizes.max_len if params.max_tokens is None else len(prompt.token_ids) + params.max_tokens
         )
-        self.scheduler.add(request)
+        stops = frozenset((*params.stop_token_ids, *(() if params.ignore_eos else self.config.eos_token_ids)))
+        request = Request(
+            request_id, list(prompt.token_ids), max_len, stops, params, prompt.media, prompt.cache_salt
+        )
+        if params.grammar is None and params.thinking_budget is None:
+            self._queue(request)
+        else:
+            self._compiling[request_id] = request, self._constraints.start(prompt, params)
 
     def abort(self, request_id: int) -> None:
-        """Free a request's pages at once. It gets no further delta."""
-        self.scheduler.abort(request_id)
+        """Free a request's pages at once. It gets no further delta. One that has finished is ignored."""
+        if compiling := self._compiling.pop(request_id, None):
+            compiling[1].cancel()
+        for scheduler in self.schedulers:
+            if request := scheduler.requests.get(request_id):
+                scheduler.finish(request)
 
     def step(self) -> list[Delta]:
-        """Launch the next step, and return what the previous one added to each request.
+        """Launch the next step, and return what an earlier one added to each request.
 
-        The device works on the new forward pass while the host waits for the old tokens and records them.
+        Under overlap, the device works on the new forward pass while the host records the old tokens. A
+        pipeline has a step in flight for each stage instead, and speculation waits for its own.
         """
-        step = self.scheduler.schedule()
-        forward = self.runner.forward(step) if step else None
-        unread, self._unread = self._unread, None
-        deltas = self.scheduler.record(unread[0], *unread[1].read()) if unread else []
-        if forward and self.busy:
-            self._unread = (step, self.runner.sample(forward))
+        with self._ranks.naming_a_lost_rank():
+            return self._step()
+
+    def close(self) -> None:
+        """End the other ranks, if there are any."""
+        self._ranks.close()
+
+    def _step(self) -> list[Delta]:
+        deltas = self._queue_compiled() if self._compiling else []
+        steps = [scheduler.schedule() for scheduler in self.schedulers]
+        inputs = self._build(steps) if any(steps) else None
+        if inputs:
+            self._ranks.forward(inputs)
+        if self._unread and (self._sizes.overlap or not inputs):
+            deltas += self._record()
+        if inputs:
+            self._ranks.sample(
+                [each.build(*pair) for each, *pair in zip(self._draws, steps, inputs, strict=True)]
+            )
+            self._unread.append(steps)
+            if not self._sizes.overlap and len(self._unread) == self._sizes.num_stages:
+                deltas += self._record()
+        elif self._compiling and not deltas:
+            wait([future for _, future in self._compiling.values()], GRAMMAR_POLL_SECONDS, FIRST_COMPLETED)
+        return deltas
+
+    def _queue(self, request: Request) -> None:
+        """A conversation returns to the replica that holds its prefix, unless that one is much busier."""
+
+        def cost(scheduler: Scheduler) -> int:
+            cached = len(scheduler.pool.find(request)) * self._sizes.page_size
+            return len(scheduler.requests) * TOKENS_PER_NEIGHBOUR - cached
+
+        min(self.schedulers, key=cost).add(request)
+
+    def _queue_compiled(self) -> list[Delta]:
+        failures = []
+        for request, future in [each for each in self._compiling.values() if each[1].done()]:
+            del self._compiling[request.id]
+            try:
+                request.constraint = future.result()
+            except RequestError as error:
+                failures.append(Delta(request.id, [], None, "error", str(error)))
+            else:
+                self._queue(request)
+        return failures
+
+    def _build(self, steps: list[Step]) -> list[Arrays]:
+        """Replicas exchange tokens in every layer, so all take the same graph or none, and an idle one pads."""
+        for draws, step in zip(self._draws, steps, strict=True):
+            for request in step.admitted:
+                draws.admit(request)
+        pairs, graph_sizes = list(zip(self._batches, steps, strict=True)), self._sizes.graph_sizes
+        index = bisect_left(graph_sizes, max(len(step.decodes) for step in steps))
+        if index < len(graph_sizes) and not any(step.prefills for step in steps):
+            return [builder.build(step, graph_sizes[index]) for builder, step in pairs]
+        shared = {"replica_tokens": ints([max(step.num_tokens for step in steps)])}
+        return [builder.build(step, None if step else 1) | shared for builder, step in pairs]
+
+    def _record(self) -> list[Delta]:
+        deltas = []
+        for scheduler, step, results in zip(
+            self.schedulers, self._unread.popleft(), self._ranks.read(), strict=True
+        ):
+            deltas += record(scheduler, step, results)
+            if self._speculation and self._speculation.method == "ngram":
+                for request in step.sampled:
+                    request.drafts = self._speculation.look_up(request)
         return deltas

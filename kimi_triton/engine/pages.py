@@ -1,26 +1,110 @@
-"""The cache's pages. A page is free or in one request's list, and `release` is its only way back."""
+"""The cache's pages, and the prefix cache that lets requests share the full ones.
+
+A page is held (in the list of one request, or of several if it is full), idle (held by none, but still found by
+its key) or blank. `release` is the only way from held to the other two.
+"""
+
+import hashlib
+from array import array
+from collections import OrderedDict, defaultdict
 
 from kimi_triton.engine.request import Request
 
 
 class PagePool:
-    def __init__(self, num_pages: int, page_size: int) -> None:
-        self.num_pages = num_pages
-        self.page_size = page_size
-        # A stack, so that a lightly loaded CPU never touches most of its cache.
-        self._free = list(reversed(range(num_pages)))
+    def __init__(self, num_pages: int, page_size: int, caching: bool = True) -> None:
+        self.num_pages, self.page_size, self._caching = num_pages, page_size, caching
+        self._holders = [0] * num_pages
+        self._blank = list(reversed(range(num_pages)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
 
     @property
     def num_free(self) -> int:
-        return len(self._free)
+        return len(self._blank) + len(self._idle)
 
-    def missing(self, request: Request, num_tokens: int) -> int:
-        """How many more pages the request needs to hold `num_tokens`."""
-        return -(-num_tokens // self.page_size) - len(request.pages)
+    def pages_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.page_size)
+
+    def find(self, request: Request) -> list[int]:
+        """The cached pages that the request could start from. A token whose logits it needs is never among them."""
+        if not self._caching:
+            return []
+        usable = request.unscored.start if request.unscored else len(request.token_ids) - 1
+        count = usable // self.page_size
+        _extend_keys(request, count, self.page_size)
+        found = []
+        for key in request.page_keys[:count]:
+            if (page := self._page_of.get(key)) is None:
+                break
+            found.append(page)
+        return found
+
+    def count_held(self, pages: list[int]) -> int:
+        """How many of them cost nothing to share."""
+        return sum(self._holders[page] > 0 for page in pages)
+
+    def share(self, request: Request, found: list[int]) -> None:
+        for page in found:
+            self._holders[page] += 1
+            self._idle.pop(page, None)
+        request.pages, request.num_published = found, len(found)
 
     def grow(self, request: Request, count: int) -> None:
-        request.pages.extend(self._free.pop() for _ in range(count))
+        for _ in range(count):
+            if self._blank:
+                page = self._blank.pop()
+            else:
+                page = self._idle.popitem(last=False)[0]
+                del self._page_of[self._key_of.pop(page)]
+            self._holders[page] = 1
+            request.pages.append(page)
+
+    def publish(self, request: Request) -> None:
+        """Let others find its full pages. Scheduled is as good as computed: a layer writes before it attends."""
+        if not self._caching:
+            return
+        count = min(request.num_computed, len(request.token_ids)) // self.page_size
+        _extend_keys(request, count, self.page_size)
+        for index in range(request.num_published, count):
+            key, page = request.page_keys[index], request.pages[index]
+            if self._page_of.setdefault(key, page) == page:
+                self._key_of[page] = key
+        request.num_published = count
+
+    def withdraw(self, request: Request) -> None:
+        """Forget the pages of a request whose numbers cannot be trusted, even if it has since been preempted."""
+        for key in request.page_keys:
+            if (page := self._page_of.pop(key, None)) is not None:
+                del self._key_of[page]
+                if page in self._idle:
+                    del self._idle[page]
+                    self._blank.append(page)
 
     def release(self, request: Request) -> None:
-        self._free.extend(reversed(request.pages))
-        request.pages.clear()
+        # Last page first, so that eviction shortens a prefix and does not cut it at the root.
+        for page in reversed(request.pages):
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            if page in self._key_of:
+                self._idle[page] = None
+            else:
+                self._blank.append(page)
+        request.pages, request.num_published = [], 0
+
+
+def _extend_keys(request: Request, count: int, page_size: int) -> None:
+    """A page's key is a SHA-256 of the key before it, its tokens, and the media that begin in it."""
+    keys = request.page_keys
+    if len(keys) >= count:
+        return
+    media_marks: dict[int, bytes] = defaultdict(bytes)
+    for media in request.media:
+        media_marks[media.start // page_size] += media.start.to_bytes(8) + hashlib.sha256(media.key).digest()
+    key = keys[-1] if keys else hashlib.sha256(ascii(request.cache_salt).encode()).digest()
+    for index in range(len(keys), count):
+        tokens = array("i", request.token_ids[index * page_size : (index + 1) * page_size])
+        key = hashlib.sha256(key + tokens.tobytes() + media_marks[index]).digest()
+        keys.append(key)

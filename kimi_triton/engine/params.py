@@ -82,6 +82,11 @@ class SamplingParams:
         object.__setattr__(self, "stop_token_ids", tuple(map(int, ids)))
         object.__setattr__(self, "logit_bias", {int(key): float(b) for key, b in self.logit_bias.items()})
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "SamplingParams":
+        return replace(
+            self, **{name: value for name, value in defaults.items() if getattr(self, name) is None}
+        )
+
     def choices(self) -> list["SamplingParams"]:
         """One engine request's params for each of the `n` replies. The first draws as n = 1 would."""
         seeds = (

@@ -1,8 +1,16 @@
 """The engine's record of one request."""
 
-from dataclasses import dataclass, field
+from __future__ import annotations
 
-from kimi_triton.engine.messages import Media
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from kimi_triton.engine.media import Media
+from kimi_triton.engine.messages import TokenLogprobs
+from kimi_triton.engine.params import SamplingParams
+
+if TYPE_CHECKING:
+    from kimi_triton.engine.constraint import Constraint
 
 NO_ROW = -1
 
@@ -12,25 +20,39 @@ class Request:
     """Lengths count tokens from the start of the prompt, and are advanced when a step is scheduled:
 
     num_computed <= num_known <= max_len
-    len(token_ids) <= num_known    (they differ by the tokens that the host has yet to read)
+    len(token_ids) <= num_known    (they differ by the token that the host has yet to read)
     """
 
     id: int
     token_ids: list[int]  # the prompt, then the reply as far as the host has read it
     max_len: int  # prompt and reply together
     stop_token_ids: frozenset[int] = frozenset()
+    params: SamplingParams = field(default_factory=SamplingParams)  # with the model's defaults filled in
     media: tuple[Media, ...] = ()
-    temperature: float = 0.0
-    top_p: float = 1.0
-    seed: int = 0  # signed, 64 bits
-    num_logprobs: int | None = None
+    cache_salt: str | None = None
+    constraint: Constraint | None = None
 
+    prompt_len: int = field(init=False)
     num_known: int = field(init=False)  # tokens that are given or sampled
     num_computed: int = 0  # tokens that are in the cache
-    decoding: bool = False  # its next input is the token that the device last sampled for its row
-    row: int = NO_ROW  # its place in the per-request tables, while it runs
-    pages: list[int] = field(default_factory=list)
+    most_computed: int = 0  # the most that a preemption has taken away
+    num_cached: int | None = None  # prompt tokens found in the prefix cache, once it has started
+    is_long: bool = False  # what it had left to compute when it started exceeded one step
+    decoding: bool = False  # its next input is the token last sampled for it
     finished: bool = False
 
+    row: int = NO_ROW  # its place in the per-request tables, while it runs
+    pages: list[int] = field(default_factory=list)
+    page_keys: list[bytes] = field(default_factory=list)  # of its first full pages
+    num_published: int = 0  # pages that have been offered to the prefix cache
+
+    drafts: list[int] = field(default_factory=list)  # guesses at the tokens after `token_ids`
+    history: bytearray = field(default_factory=bytearray)  # `token_ids` packed, for n-gram lookup
+    num_counted: int = 0  # tokens that the sampler's penalty table knows of
+    unscored: range = range(0)  # prompt positions whose next token's log-probability is still wanted
+    prompt_logprobs: list[TokenLogprobs] | None = None  # gathered for its first delta
+
     def __post_init__(self) -> None:
-        self.num_known = len(self.token_ids)
+        self.prompt_len = self.num_known = len(self.token_ids)
+        if self.params.prompt_logprobs is not None:
+            self.unscored, self.prompt_logprobs = range(self.prompt_len - 1), []

@@ -1,64 +1,107 @@
-"""Runs steps on the device. Nothing here waits for it."""
+"""Runs steps on one rank's device. Nothing here waits for it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from kimi_triton.engine.batching import BatchBuilder, Inputs, media_in
-from kimi_triton.engine.messages import Media
-from kimi_triton.engine.request import NO_ROW, Request
-from kimi_triton.engine.sampler import Sampled, choose_tokens
-from kimi_triton.engine.scheduler import Step
+from kimi_triton.device import Download, Uploader, make_current
+from kimi_triton.engine.batching import MEDIA_PREFIX, unpack_media
+from kimi_triton.engine.encoder import Encoder
+from kimi_triton.engine.graphs import DecodeGraphs
+from kimi_triton.engine.inputs import RequestTables
+from kimi_triton.engine.results import Arrays
+from kimi_triton.engine.sampler import Sampler, score
+from kimi_triton.engine.sizes import Sizes
 from kimi_triton.model import Model
+from kimi_triton.model.batch import Batch, MediaRows
 
 
 @dataclass(frozen=True)
 class Forward:
-    """A forward pass that has been launched. It must be sampled before the next is."""
+    """A last stage's forward pass that has been launched. It must be sampled before the next is."""
 
-    step: Step
-    inputs: Inputs
-    logits: Tensor  # fp32 [sampled requests, vocabulary]
+    batch: Batch
+    tensors: dict[str, Tensor]  # the step's arrays
+    hidden: Tensor  # the model's result for every token
+    logits: Tensor | None  # fp32 [draws, vocabulary]
+    prompt_scores: dict[str, Tensor]
 
 
 class Runner:
-    def __init__(self, model: Model, caches: list[Tensor], builder: BatchBuilder) -> None:
-        self.model = model
-        self.caches = caches
-        self._builder = builder
-        # The embeddings of each image in which a prefill has stopped part-way.
-        self._unfinished_media: dict[tuple[Request, Media], Tensor] = {}
+    @torch.inference_mode()
+    def __init__(self, model: Model, sampler: Sampler, sizes: Sizes) -> None:
+        self.model, self.sizes, self._sampler = model, sizes, sampler
+        self.caches = [model.new_cache(sizes.num_pages, sizes.page_size) for _ in model.layers]
+        self.encoder = Encoder(model)
+        self._tables = RequestTables(sizes, model.device)
+        self._upload_step, self._upload_rules = Uploader(model.device), Uploader(model.device)
+        self._graphs = DecodeGraphs(model, self.caches, self._tables, sizes) if sizes.graph_sizes else None
+        if self._graphs:
+            self._graphs.capture()
 
     @torch.inference_mode()
-    def forward(self, step: Step) -> Forward | None:
-        """Launch the model. Returns None if the step leaves nothing to sample."""
-        # Triton and events use the thread's current device, and any thread may be the caller.
-        torch.get_device_module(self.model.device).set_device(self.model.device)
-        inputs = self._builder.build(step, self._embed_media(step))
-        hidden = self.model.forward(inputs.batch, self.caches)
-        if not step.sampled:
+    def forward(self, arrays: Arrays) -> Forward | None:
+        """Launch the model on `BatchBuilder`'s arrays. An earlier stage passes its result on, and returns None."""
+        model = self.model
+        make_current(
+            model.device
+        )  # Triton and events use the thread's device, and any thread may be the caller
+        tensors = self._upload_step(
+            {name: each for name, each in arrays.items() if not name.startswith(MEDIA_PREFIX)}
+        )
+        self._tables.add_pages(tensors)
+        if self._graphs and self._graphs.holds(arrays):
+            batch, hidden = self._graphs.run(arrays)
+        else:
+            batch, hidden = self._run_eagerly(arrays, tensors)
+        if not model.config.split.is_last_stage:
+            model.groups.pipeline.send(hidden)
             return None
-        if inputs.sampled_tokens is not None:
-            hidden = hidden.index_select(0, inputs.sampled_tokens)
-        return Forward(step, inputs, self.model.logits(hidden))
+
+        logits = None
+        if num_sampled := len(arrays["sampled_rows"]):
+            rows = tensors.get("sampled_tokens", slice(num_sampled * int(arrays["decode_width"][0])))
+            logits = model.logits(hidden[rows])
+        prompt_scores = self._score_prompts(hidden, arrays, tensors) if "scored_tokens" in arrays else {}
+        return Forward(batch, tensors, hidden, logits, prompt_scores)
 
     @torch.inference_mode()
-    def sample(self, forward: Forward) -> Sampled:
-        token_ids = choose_tokens(forward.logits, forward.inputs.draws)
-        self._builder.keep_tokens(forward.inputs, token_ids)
-        return Sampled(forward.step.sampled, forward.logits, token_ids)
+    def sample(self, forward: Forward, rules: Arrays) -> Download | None:
+        """A tensor group's first rank draws, by `DrawBuilder`'s rules, and returns results for `record`."""
+        group, results = self.model.groups.tensor, dict(forward.prompt_scores)
+        if (logits := forward.logits) is not None:
+            if group.rank == 0:
+                token_ids = results["token_ids"] = self._sampler.choose(logits, self._upload_rules(rules))
+                if "num_tops" in rules:
+                    results |= score(logits, token_ids, int(rules["num_tops"][0]))
+            else:
+                token_ids = logits.new_empty(len(logits), dtype=torch.int32)
+            group.broadcast(token_ids)
+            if self.sizes.overlap:  # the next step is built before the host has seen them
+                self._tables.last_tokens[forward.tensors["sampled_rows"]] = token_ids.clamp_min(0)
+        return Download(results, self.model.device) if group.rank == 0 else None
 
-    def _embed_media(self, step: Step) -> Tensor | None:
-        """The embeddings of the step's placeholder tokens. An image is encoded when it is first reached."""
-        held = {key: rows for key, rows in self._unfinished_media.items() if key[0].row != NO_ROW}
-        self._unfinished_media = held
-        spans = [(chunk.request, *span) for chunk in step.prefills for span in media_in(chunk)]
-        if new := [(request, media) for request, media, _, _ in spans if (request, media) not in held]:
-            held.update(zip(new, self.model.encode_media([media.frames for _, media in new]), strict=True))
-        pieces = []
-        for request, media, start, end in spans:
-            pieces.append(held[request, media][start - media.start : end - media.start])
-            if end == media.start + media.num_tokens:
-                del held[request, media]
-        return torch.cat(pieces) if pieces else None
+    def _run_eagerly(self, arrays: Arrays, tensors: dict[str, Tensor]) -> tuple[Batch, Tensor]:
+        model, stream = self.model, None
+        batch = self._tables.batch(tensors, int(arrays["decode_width"][0]))
+        if "replica_tokens" in arrays:
+            batch = replace(batch, replica_tokens=int(arrays["replica_tokens"][0]))
+        if not model.config.split.is_first_stage:
+            shape = model.exchange(batch).rows, model.config.hidden_size
+            stream = model.groups.pipeline.receive(torch.empty(shape, dtype=model.dtype, device=model.device))
+        elif "media_rows" in arrays:
+            embeddings = self.encoder.embed(unpack_media(arrays))
+            batch = replace(batch, media=MediaRows(tensors["media_rows"], embeddings))
+        return batch, model(batch, self.caches, stream)
+
+    def _score_prompts(self, hidden: Tensor, arrays: Arrays, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """No more rows of logits exist at once than in a full decode step."""
+        rows, token_ids = (
+            tensors[name].split(self.sizes.num_rows) for name in ("scored_tokens", "scored_ids")
+        )
+        pieces = [
+            score(self.model.logits(hidden[some]), their_ids, int(arrays["num_prompt_tops"][0]))
+            for some, their_ids in zip(rows, token_ids, strict=True)
+        ]
+        return {f"prompt_{name}": torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}

@@ -1,16 +1,15 @@
-"""From logits to tokens, on the device and with no host read."""
+"""From logits to tokens, on the device and with no host read. `DrawBuilder` makes the arguments."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kimi_triton.device import Download
-from kimi_triton.engine.messages import TokenLogprobs
-from kimi_triton.engine.request import Request
-from kimi_triton.engine.scheduler import NON_FINITE
+from kimi_kernels import Backend
+from kimi_triton.engine.draws import REPLY_MARK
+from kimi_triton.engine.results import NON_FINITE
 
 TINY = 1e-20
 
@@ -19,48 +18,81 @@ _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 
-@dataclass(frozen=True)
-class Draws:
-    """How the requests that are not greedy draw. Each tensor has one entry for every row of logits."""
+class Sampler:
+    """The order is: bias, penalties, grammar, temperature, top-k, top-p, min-p."""
 
-    temperatures: Tensor  # fp32; 0 is greedy
-    seeds: Tensor  # int64
-    positions: Tensor  # int32; with the seed, this alone decides the random numbers
-    top_ps: Tensor | None  # fp32; None when no request truncates
+    def __init__(self, ops: Backend, num_rows: int, vocab_size: int, device: torch.device) -> None:
+        self._ops = ops
+        self._counts = torch.empty(num_rows, vocab_size, dtype=torch.int32, device=device)
+        self._bits = torch.tensor(
+            [1 << bit for bit in range(31)] + [-(2**31)], dtype=torch.int32, device=device
+        )
+
+    def choose(self, logits: Tensor, rules: Mapping[str, Tensor]) -> Tensor:
+        """Return int32 [draws] from fp32 [draws, vocabulary], with `NON_FINITE` for a spoilt row."""
+        finite = logits.sum(-1).isfinite()
+        if not rules.keys().isdisjoint(("bias_places", "penalised_draws", "masks")):
+            logits = self._adjusted(logits.clone(memory_format=torch.contiguous_format), rules)
+        peaks, token_ids = logits.max(-1)
+        if (temperatures := rules.get("temperature")) is not None:
+            weights = ((logits - peaks[:, None]) / temperatures.clamp_min(TINY)[:, None]).exp_()
+            if "top_k" in rules:
+                weights *= (
+                    weights >= self._ops.sampling_cutoff(weights, rules["top_k"], rules["top_p"])[:, None]
+                )
+            if "min_p" in rules:
+                weights *= weights >= rules["min_p"][:, None]  # the likeliest token weighs 1
+            drawn = draw(weights, rules["seed"], rules["position"])
+            token_ids = torch.where(temperatures > 0, drawn, token_ids)
+        return torch.where(finite, token_ids, NON_FINITE).int()
+
+    def _adjusted(self, logits: Tensor, rules: Mapping[str, Tensor]) -> Tensor:
+        if "bias_places" in rules:
+            logits.view(-1).index_add_(0, rules["bias_places"], rules["bias_values"])
+        if (draws := rules.get("penalised_draws")) is not None:
+            counts, own = self._updated_counts(rules), logits[draws]
+            factors = rules["repetition_penalty"][:, None]
+            own = torch.where(counts > 0, torch.where(own > 0, own / factors, own * factors), own)
+            uses = counts // REPLY_MARK
+            own -= (
+                rules["presence_penalty"][:, None] * (uses > 0) + rules["frequency_penalty"][:, None] * uses
+            )
+            logits[draws] = own
+        if (draws := rules.get("masked_draws")) is not None:
+            bits = (rules["masks"].view(len(draws), -1, 1) & self._bits).flatten(1)[:, : logits.shape[1]]
+            logits[draws] = logits[draws].masked_fill_(bits == 0, -torch.inf)
+        return logits
+
+    def _updated_counts(self, rules: Mapping[str, Tensor]) -> Tensor:
+        if "cleared_rows" in rules:
+            self._counts.index_fill_(0, rules["cleared_rows"], 0)
+        if "count_places" in rules:
+            self._counts.view(-1).index_add_(0, rules["count_places"], rules["count_marks"])
+        counts = self._counts.index_select(0, rules["penalised_rows"])
+        if (places := rules.get("draft_places")) is not None:
+            counts.view(-1).index_add_(0, places, torch.full_like(places, REPLY_MARK, dtype=torch.int32))
+        return counts
 
 
-def choose_tokens(logits: Tensor, draws: Draws | None) -> Tensor:
-    """Return int32 [requests] from fp32 [requests, vocabulary], with `NON_FINITE` for a spoilt row."""
-    peaks, token_ids = logits.max(-1)
-    finite = peaks.isfinite() & logits.amin(-1).isfinite()
-    if draws is not None:
-        weights = ((logits - peaks[:, None]) / draws.temperatures.clamp_min(TINY)[:, None]).softmax(-1)
-        if draws.top_ps is not None:
-            weights = _keep_nucleus(weights, draws.top_ps)
-        token_ids = torch.where(draws.temperatures > 0, _draw(weights, draws), token_ids)
-    return torch.where(finite, token_ids, NON_FINITE).int()
+def score(logits: Tensor, token_ids: Tensor, num_tops: int) -> dict[str, Tensor]:
+    """Each token's log-probability, and the likeliest alternatives to it."""
+    logprobs = logits.log_softmax(-1)
+    tops, top_ids = logprobs.topk(min(max(num_tops, 1), logits.shape[1]))
+    own = logprobs.gather(-1, token_ids.clamp_min(0).long()[:, None])[:, 0]
+    return {"logprobs": own, "top_logprobs": tops, "top_ids": top_ids}
 
 
-def _keep_nucleus(probabilities: Tensor, top_ps: Tensor) -> Tensor:
-    """Zero all but the fewest tokens whose probabilities reach top_p."""
-    ranked, order = probabilities.sort(dim=-1, descending=True, stable=True)
-    # Rounding can take a running sum past 1, where a top_p of 1 must still drop nothing.
-    limits = torch.where(top_ps < 1, top_ps.clamp_min(TINY), torch.inf)
-    dropped = ranked.cumsum(-1) - ranked >= limits[:, None]
-    return probabilities.scatter(-1, order, ranked.masked_fill(dropped, 0))
-
-
-def _draw(weights: Tensor, draws: Draws) -> Tensor:
+def draw(weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     """Draw an index in proportion to its weight: the winner of a race of weight / exponential noise.
 
     One race picks a row of the vocabulary laid out as a square, and a second picks a token in that row. This
     takes 2 * sqrt(vocabulary) random numbers, and unlike a search of running sums it seldom changes its
-    answer when another batch rounds the logits differently.
+    answer when another batch rounds the logits differently. Seed and position alone decide the numbers.
     """
     count, vocabulary = weights.shape
     side = math.isqrt(vocabulary - 1) + 1
     square = F.pad(weights, (0, side * side - vocabulary)).view(count, side, side)
-    noise = _exponential_noise(draws.seeds, draws.positions, 2 * side)
+    noise = _exponential_noise(seeds, positions, 2 * side)
     rows = (square.sum(-1) / noise[:, :side]).argmax(-1)
     columns = (square[torch.arange(count, device=rows.device), rows] / noise[:, side:]).argmax(-1)
     return rows * side + columns
@@ -77,25 +109,3 @@ def _exponential_noise(seeds: Tensor, positions: Tensor, width: int) -> Tensor:
 
 def _top_bits(bits: Tensor, count: int) -> Tensor:
     return (bits >> (64 - count)) & ((1 << count) - 1)
-
-
-class Sampled:
-    """A step's tokens, and the log-probabilities that were asked for, on their way to the host."""
-
-    def __init__(self, requests: list[Request], logits: Tensor, token_ids: Tensor) -> None:
-        self._counts = [request.num_logprobs for request in requests]
-        tensors = [token_ids]
-        if asked := [count for count in self._counts if count is not None]:
-            logprobs = logits.log_softmax(-1)
-            own = logprobs.gather(-1, token_ids.clamp_min(0).long()[:, None])[:, 0]
-            tensors += [own, *logprobs.topk(min(max(asked), logits.shape[1]))]
-        self._download = Download(tensors)
-
-    def read(self) -> tuple[list[int], list[TokenLogprobs | None]]:
-        token_ids, *scores = (array.tolist() for array in self._download.wait())
-        if not scores:
-            return token_ids, [None] * len(token_ids)
-        return token_ids, [
-            None if count is None else TokenLogprobs(own, tuple(zip(ids[:count], top[:count], strict=True)))
-            for count, own, top, ids in zip(self._counts, *scores, strict=True)
-        ]

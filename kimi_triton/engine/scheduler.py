@@ -2,163 +2,185 @@
 
 One rule covers prefill, chunked prefill and decode: advance a request from what is computed towards what is
 known, within the step's token budget. A request that catches up is sampled, and so knows one more token.
-
-Step n + 1 is scheduled before step n's tokens are recorded, but step n + 2 never is.
 """
 
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
 
-from kimi_triton.engine.messages import Delta, TokenLogprobs
+from kimi_triton.engine.messages import Stats
 from kimi_triton.engine.pages import PagePool
 from kimi_triton.engine.request import NO_ROW, Request
+from kimi_triton.engine.sizes import Sizes
+from kimi_triton.engine.step import Chunk, Step
 
-NON_FINITE = -1  # stands for the token of a request whose logits held a NaN or an infinity
-NON_FINITE_ERROR = "The model's logits for this request were not finite; float16 overflow is a common cause."
-
-
-class Chunk(NamedTuple):
-    """The positions from `start` to `end` of a request that is prefilling."""
-
-    request: Request
-    start: int
-    end: int
+OUTPUT_RESERVE = 256  # tokens that every running request must have room to add, before another starts
+RESERVE_SHARE = 32  # a small cache reserves only this fraction of itself for each
+MOST_PASSED = 32  # long prompts that a short one can pass, which bounds a step's search of the queue
 
 
-@dataclass(slots=True)
-class Step:
-    """One forward pass. The scheduler has already advanced its requests past it."""
-
-    decodes: list[Request] = field(default_factory=list)  # one token each
-    prefills: list[Chunk] = field(default_factory=list)
-    sampled: list[Request] = field(default_factory=list)  # the decodes, then the prefills that end here
-    admitted: list[Request] = field(default_factory=list)  # they have just been given a row
-    grown: list[tuple[Request, int]] = field(default_factory=list)  # with the index of the first new page
-
-    def __bool__(self) -> bool:
-        return bool(self.decodes or self.prefills)
+@dataclass(frozen=True)
+class Policy:
+    prefix_caching: bool = True
+    reserve_full_output: bool = False
+    max_long_prefills: int = 1
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, num_rows: int, token_budget: int) -> None:
-        self.pool = pool
-        self.token_budget = token_budget
+    def __init__(self, sizes: Sizes, policy: Policy, stats: Stats) -> None:
+        self.sizes, self.policy, self.stats = sizes, policy, stats
+        self.pool = PagePool(sizes.num_pages, sizes.page_size, policy.prefix_caching)
         self.requests: dict[int, Request] = {}  # every unfinished request: each is waiting or running
-        self.waiting: deque[Request] = deque()  # oldest first, and all newer than those running
-        self.running: list[Request] = []  # oldest first
-        self.num_preemptions = 0
-        self._free_rows = list(reversed(range(num_rows)))
+        self.waiting: deque[Request] = deque()  # the preempted, then the others as they came
+        self.running: list[Request] = []  # as they were admitted
+        self._free_rows = list(reversed(range(sizes.num_rows)))
+        reserve = min(OUTPUT_RESERVE, sizes.num_pages * sizes.page_size // RESERVE_SHARE)
+        self._reserve = sizes.max_len if policy.reserve_full_output else reserve
+        self._long_stalled = False
 
     def add(self, request: Request) -> None:
         """Queue a request that would fit in the pool by itself."""
-        if request.id in self.requests:
-            raise ValueError(f"Request {request.id} is already in the engine.")
         self.requests[request.id] = request
         self.waiting.append(request)
 
-    def abort(self, request_id: int) -> None:
-        """Drop a request and free its pages. One that has already finished is ignored."""
-        if request := self.requests.get(request_id):
-            self._finish(request)
-
-    def schedule(self) -> Step:
-        step = Step()
-        budget = self.token_budget
-        preemptions_before = self.num_preemptions
-
-        # Decodes go first. Preemption shortens `running` from its end, which this loop has yet to reach.
-        for request in self.running:
-            if request.decoding and budget and request.num_known < request.max_len:
-                budget -= self._advance(request, budget, step)
-        for request in self.running:
-            if not request.decoding and budget:
-                budget -= self._advance(request, budget, step)
-
-        # A request preempted just now may have a token on its way, which its new prefill must include.
-        if self.num_preemptions == preemptions_before:
-            while budget and self.waiting and self._has_room_for(self.waiting[0]):
-                budget -= self._advance(self._admit(step), budget, step)
-        return step
-
-    def record(
-        self, step: Step, token_ids: Sequence[int], logprobs: Sequence[TokenLogprobs | None]
-    ) -> list[Delta]:
-        """Give each of `step.sampled` its token, and finish the requests that end with it."""
-        deltas = []
-        for request, token_id, scores in zip(step.sampled, token_ids, logprobs, strict=True):
-            if request.finished:  # it stopped, or was aborted, after this step was launched
-                continue
-            if token_id == NON_FINITE:
-                self._finish(request)
-                deltas.append(Delta(request.id, [], None, "error", NON_FINITE_ERROR))
-                continue
-            request.token_ids.append(token_id)
-            reason: Literal["stop", "length"] | None = None
-            if token_id in request.stop_token_ids:
-                reason = "stop"
-            elif len(request.token_ids) == request.max_len:
-                reason = "length"
-            if reason:
-                self._finish(request)
-            deltas.append(Delta(request.id, [token_id], None if scores is None else [scores], reason))
-        return deltas
-
-    def _advance(self, request: Request, budget: int, step: Step) -> int:
-        """Put as much of the request in the step as `budget` allows, and return how many tokens that is."""
-        start, known = request.num_computed, request.num_known
-        end = known if known - start <= budget else start + budget
-        if end > len(request.pages) * self.pool.page_size and not self._grow(request, step):
-            return 0
-        request.num_computed = end
-        if request.decoding:
-            step.decodes.append(request)
-        else:
-            step.prefills.append(Chunk(request, start, end))
-        if end == known:
-            request.num_known = known + 1
-            request.decoding = True
-            step.sampled.append(request)
-        return end - start
-
-    def _has_room_for(self, request: Request) -> bool:
-        # A page is left for each running request to grow into, or it would soon evict the newcomer.
-        needed = self.pool.missing(request, request.num_known) + len(self.running)
-        return bool(self._free_rows) and needed <= self.pool.num_free
-
-    def _admit(self, step: Step) -> Request:
-        request = self.waiting.popleft()
-        request.row = self._free_rows.pop()
-        self.running.append(request)
-        step.admitted.append(request)
-        return request
-
-    def _grow(self, request: Request, step: Step) -> bool:
-        """Get pages for all the request knows, preempting the newest. False if that meant this request."""
-        count = self.pool.missing(request, request.num_known)
-        while count > self.pool.num_free:
-            newest = self.running[-1]
-            self._release(newest)
-            self.waiting.appendleft(newest)
-            self.num_preemptions += 1
-            if newest is request:
-                return False
-        step.grown.append((request, len(request.pages)))
-        self.pool.grow(request, count)
-        return True
-
-    def _finish(self, request: Request) -> None:
+    def finish(self, request: Request, trusted: bool = True) -> None:
+        """Drop a request and free its pages, which stay in the prefix cache if they are `trusted`."""
         request.finished = True
         del self.requests[request.id]
         if request.row == NO_ROW:
             self.waiting.remove(request)
         else:
             self._release(request)
+        if not trusted:
+            self.pool.withdraw(request)
+
+    def schedule(self) -> Step:
+        """Decodes go first. Long prompts are sure of half of what is left, and short ones may take the rest."""
+        step = self._schedule_decodes()
+        budget = self.sizes.token_budget - step.num_tokens
+        prefilling = [request for request in self.running if not request.decoding]
+        long = [request for request in prefilling if request.is_long]
+        kept = 0 if not long else budget if self._long_stalled else -(-budget // 2)
+        budget -= kept
+        for request in prefilling:
+            if not request.is_long:
+                budget -= self._prefill(request, budget, step)
+        arrivals = self._admit(long, step)
+        while budget and (admitted := next(arrivals, None)):
+            if admitted.is_long:
+                long.append(admitted)
+            else:
+                budget -= self._prefill(admitted, budget, step)
+
+        budget += kept
+        for index, request in enumerate(long):
+            count = self._prefill(request, -(-budget // (len(long) - index)), step)
+            budget -= count
+            if index == 0:  # short prompts may have used up the media budget; the next step makes that good
+                self._long_stalled = not count
+        return step
+
+    def _schedule_decodes(self) -> Step:
+        sizes, step = self.sizes, Step()
+        due = [each for each in self.running if each.decoding and each.num_known < each.max_len]
+        if not sizes.overlap:  # a token must be read before it is fed, and each stage should have a share
+            most = -(-len(due) // sizes.num_stages)
+            due = [each for each in due if len(each.token_ids) == each.num_known][:most]
+            if any(each.drafts for each in due):
+                has_room = max(each.num_known for each in due) + sizes.num_drafts <= sizes.max_len
+                step.width += sizes.num_drafts * has_room
+        page_size, lookahead = sizes.page_size, sizes.lookahead
+        for request in due:
+            known = request.num_known
+            if request.row == NO_ROW:  # an older one has just taken its pages
+                break
+            if known + lookahead > len(request.pages) * page_size and not self._grow(request, step):
+                break
+            request.num_computed, request.num_known = known, known + 1
+            step.decodes.append(request)
+        step.sampled += step.decodes
+        return step
+
+    def _prefill(self, request: Request, budget: int, step: Step) -> int:
+        """Put as much of the request in the step as the budgets allow, and return how many tokens that is."""
+        start = request.num_computed
+        end = min(request.num_known, start + budget)
+        for media, first, _ in Chunk(request, start, end).media():
+            if step.media_cost and step.media_cost + media.cost > self.sizes.media_budget:
+                end = first
+                break
+            step.media_cost += media.cost
+        if end == start:
+            return 0
+        step.prefills.append(Chunk(request, start, end))
+        self.stats.num_recomputed_tokens += max(0, min(end, request.most_computed) - start)
+        if (unscored := request.unscored) and unscored.start < end:
+            step.scored.append(Chunk(request, unscored.start, min(end, unscored.stop)))
+            request.unscored = range(end, unscored.stop)
+        request.num_computed = end
+        self.pool.publish(request)
+        if end == request.num_known:
+            request.num_known += 1
+            request.decoding = True
+            step.sampled.append(request)
+        return end - start
+
+    def _admit(self, long: list[Request], step: Step) -> Iterator[Request]:
+        """Start requests in order. One that lacks memory holds up the rest, so that none of them starves."""
+        if not (self.waiting and self._free_rows):
+            return
+        promised = sum(self._pages_wanted(each, self._reserve) - len(each.pages) for each in self.running)
+        for request in list(islice(self.waiting, MOST_PASSED + len(self._free_rows))):
+            # A request that was preempted may have a token on its way, which its new prefill must include.
+            if not self._free_rows or len(request.token_ids) < request.num_known:
+                return
+            found = self.pool.find(request)
+            num_found = len(found) * self.sizes.page_size
+            request.is_long = request.num_known - num_found > self.sizes.token_budget
+            if request.is_long and len(long) >= self.policy.max_long_prefills:
+                continue
+            wanted = self._pages_wanted(request, self._reserve)
+            if promised + wanted - self.pool.count_held(found) > self.pool.num_free:
+                return
+            self.waiting.remove(request)
+            self.running.append(request)
+            request.row, request.num_computed = self._free_rows.pop(), num_found
+            self.pool.share(request, found)
+            self.pool.grow(request, self._pages_wanted(request) - len(request.pages))
+            promised += wanted - len(request.pages)
+            step.admitted.append(request)
+            step.grown.append((request, 0))
+            if request.num_cached is None:
+                request.num_cached = num_found
+                self.stats.num_prompt_tokens += request.prompt_len
+                self.stats.num_cached_tokens += num_found
+            yield request
+
+    def _pages_wanted(self, request: Request, reserve: int = 0) -> int:
+        """In all, for what the request knows and up to `reserve` more tokens."""
+        length = min(request.num_known + reserve, request.max_len) + self.sizes.lookahead
+        return self.pool.pages_for(min(length, self.sizes.max_len))
+
+    def _grow(self, request: Request, step: Step) -> bool:
+        """Get the pages that a decode needs, preempting the newest. False if that meant this request."""
+        count = self._pages_wanted(request) - len(request.pages)
+        while count > self.pool.num_free:
+            newest = self.running[-1]
+            newest.most_computed = max(newest.most_computed, newest.num_computed)
+            self._release(newest)
+            self.waiting.appendleft(newest)
+            self.stats.num_preemptions += 1
+            if newest is request:
+                return False
+        step.grown.append((request, len(request.pages)))
+        self.pool.grow(request, count)
+        return True
 
     def _release(self, request: Request) -> None:
         # A launched step may still write to the row and the pages. Their next owner's steps run after it.
         self.running.remove(request)
+        self.pool.publish(request)
         self.pool.release(request)
         self._free_rows.append(request.row)
         request.row, request.num_computed, request.decoding = NO_ROW, 0, False

@@ -10,7 +10,8 @@ from kimi_kernels.calls import Call, intercept
 from kimi_kernels.target import target_of
 from kimi_kernels.tiles import LAST_BUCKET, Launch, record_launches
 from kimi_kernels.tuning import look_up
-from kimi_triton.engine.sampler import Draws, choose_tokens
+from kimi_triton.engine.sampler import draw
+from kimi_triton.engine.sizes import Sizes
 from kimi_triton.errors import StartupError
 from kimi_triton.model import Model
 from kimi_triton.model.rehearsal import rehearse
@@ -23,21 +24,18 @@ WAY_ROUND = "--kernels torch serves without the Triton kernels"
 def check_sampler(device: torch.device) -> None:
     """Its random numbers rest on 64-bit integer arithmetic, which not every accelerator's torch gets right."""
 
-    def draw(where: torch.device) -> list[int]:
-        rows = torch.arange(8, device=where)
-        draws = Draws(torch.ones(8, device=where), (2**62 + torch.arange(8)).to(where), rows.int(), None)
-        return choose_tokens(torch.zeros(8, 1000, device=where), draws).tolist()
+    def draw_on(where: torch.device) -> list[int]:
+        seeds, positions = (2**62 + torch.arange(8)).to(where), torch.arange(8, device=where).int()
+        return draw(torch.ones(8, 1000, device=where), seeds, positions).tolist()
 
-    if draw(device) != draw(torch.device("cpu")):
+    if draw_on(device) != draw_on(torch.device("cpu")):
         raise StartupError(
             f"The sampler draws other tokens on {device} than on the CPU, from the same seeds."
         )
 
 
 @torch.inference_mode()
-def check_kernels(
-    model: Model, page_size: int, max_requests: int, max_tokens: int, max_patches: int = LAST_BUCKET
-) -> None:
+def check_kernels(model: Model, sizes: Sizes, max_patches: int = LAST_BUCKET) -> None:
     """Compare each kernel variant with its twin, on the model's own weights, in the smallest step that uses it.
 
     This also compiles every variant that serving can reach.
@@ -56,7 +54,8 @@ def check_kernels(
         intercept(model.ops, check_if_new),
         tqdm(desc="Checking kernels", unit=" steps", leave=False) as progress,
     ):
-        for step in rehearse(model, page_size, max_requests, max_tokens, max_patches):
+        most = sizes.num_rows, sizes.token_budget, max_patches
+        for step in rehearse(model, sizes.page_size, *most, sizes.decode_widths):
             progress.set_postfix_str(step, refresh=False)
             progress.update()
     logger.info("All %d kernel variants agree with their PyTorch twins.", len(checked))

@@ -1,7 +1,8 @@
 """The engine's own process, which `EngineClient` starts with one end of a private socket pair.
 
-In: the settings, then (request id, prompt, params) to add a request, or a request id alone to abort it.
-Out: `Limits` or a `StartupError`, then a list of deltas for each step; log records at any time.
+In: the settings; then (request id, prompt, params) to add a request, a request id to abort it, or None to end.
+Out: `Limits` or a `StartupError`; then (deltas, stats) after each step and now and then while idle, or a string
+that says why the engine is ending. Log records at any time.
 """
 
 import contextlib
@@ -12,66 +13,97 @@ import signal
 import sys
 import threading
 from multiprocessing.connection import Connection
-from queue import SimpleQueue
-from typing import Any
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from kimi_triton.engine.messages import Delta
 from kimi_triton.errors import RequestError, StartupError
 from kimi_triton.torch_import import import_torch
 
+if TYPE_CHECKING:
+    from kimi_triton.engine.loop import Engine
 
-class _LogToParent(logging.handlers.QueueHandler):
-    def __init__(self, parent: Connection) -> None:
+
+class _Parent(logging.handlers.QueueHandler):
+    """The way to the parent, for any thread."""
+
+    def __init__(self, connection: Connection) -> None:
         super().__init__(SimpleQueue())
-        self._parent = parent
+        self._connection, self._sending = connection, threading.Lock()
 
     def enqueue(self, record: logging.LogRecord) -> None:
-        self._parent.send(record)
+        self.send(record)
+
+    def send(self, message: Any) -> None:
+        with self._sending:
+            self._connection.send(message)
+
+    def fail(self, reason: str | StartupError) -> NoReturn:
+        """End at once: the main thread may be stuck in a collective."""
+        try:
+            self.send(reason)
+        finally:
+            os._exit(1)
 
 
-def _receive(parent: Connection, inbox: SimpleQueue[Any]) -> None:
+def _receive(connection: Connection, inbox: SimpleQueue[Any]) -> None:
     """Queue the parent's messages, and end this process with it, even in the middle of a load or a step."""
     try:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                inbox.put(parent.recv())
+                inbox.put(connection.recv())
     finally:
         os._exit(0)
 
 
-def serve(parent: Connection) -> None:
+def serve(connection: Connection) -> None:
     inbox: SimpleQueue[Any] = SimpleQueue()
-    threading.Thread(target=_receive, args=(parent, inbox), daemon=True).start()
-    logger = logging.getLogger("kimi_triton")
-    logger.addHandler(_LogToParent(parent))
-    logger.setLevel(logging.DEBUG)  # the parent's level decides what is shown
-    logger.propagate = False
+    threading.Thread(target=_receive, args=(connection, inbox), daemon=True).start()
+    parent = _Parent(connection)
+    for logger in map(logging.getLogger, ("kimi_triton", "kimi_kernels")):
+        logger.addHandler(parent)
+        logger.setLevel(logging.DEBUG)  # the parent's level decides what is shown
+        logger.propagate = False
 
     try:
         import_torch()  # takes seconds, so the parent is being watched by now
         from kimi_triton.engine.loop import Engine
 
-        engine = Engine(inbox.get())
+        settings = inbox.get()
+        engine = Engine(settings, parent.fail)
     except StartupError as error:
-        parent.send(error)
-        sys.exit(1)
+        parent.fail(error)
     parent.send(engine.limits)
+    try:
+        _run(engine, inbox, parent, idle_seconds=min(1, settings.step_timeout / 4))
+    except Exception as error:
+        logging.getLogger("kimi_triton.engine").exception("The engine failed.")
+        parent.fail(f"The engine failed with {type(error).__name__}; the server's log has the details.")
+    engine.close()
+    os._exit(0)
 
+
+def _run(engine: "Engine", inbox: SimpleQueue[Any], parent: _Parent, idle_seconds: float) -> None:
     while True:
-        while not (engine.busy and inbox.empty()):
-            match inbox.get():
-                case (request_id, prompt, params):
-                    try:
-                        engine.add(request_id, prompt, params)
-                    except RequestError as error:
-                        parent.send([Delta(request_id, [], finish_reason="error", error=str(error))])
-                case request_id:
-                    engine.abort(request_id)
-        if deltas := engine.step():
-            parent.send(deltas)
+        refusals: list[Delta] = []
+        with contextlib.suppress(Empty):
+            # Only what has arrived by now, so that a flood of requests cannot hold up the step.
+            for index in range(max(inbox.qsize(), not engine.busy)):
+                match inbox.get(block=index == 0, timeout=idle_seconds):
+                    case None:
+                        return
+                    case (request_id, prompt, params):
+                        try:
+                            engine.add(request_id, prompt, params)
+                        except RequestError as error:
+                            refusals.append(Delta(request_id, [], finish_reason="error", error=str(error)))
+                    case request_id:
+                        engine.abort(request_id)
+        parent.send((refusals + engine.step(), engine.stats))
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which decides when to stop
+    for number in (signal.SIGINT, signal.SIGTERM):  # they may reach the parent's whole group, and it decides
+        signal.signal(number, signal.SIG_IGN)
     with contextlib.suppress(BrokenPipeError):
         serve(Connection(int(sys.argv[1])))

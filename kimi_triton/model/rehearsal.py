@@ -5,7 +5,7 @@ The start-up self-check runs them on the device, and the compile check on meta t
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, product
 
 import numpy as np
 import torch
@@ -33,13 +33,17 @@ def buckets(most: int, least: int = 1) -> list[int]:
 
 
 def made_up_step(
-    model: Model, page_size: int, decodes: Sequence[int] = (), prefills: Sequence[tuple[int, int]] = ()
+    model: Model,
+    page_size: int,
+    decodes: Sequence[int] = (),
+    prefills: Sequence[tuple[int, int]] = (),
+    width: int = 1,
 ) -> tuple[Batch, list[Tensor]]:
     """A batch, and a scratch cache of random rows that all layers share.
 
-    `decodes` are context lengths, and `prefills` are (cached, new) token counts.
+    `decodes` are context lengths, of which `width` tokens are new, and `prefills` are (cached, new) token counts.
     """
-    spans = [(length - 1, length) for length in decodes] + [
+    spans = [(length - width, length) for length in decodes] + [
         (cached, cached + new) for cached, new in prefills
     ]
     counts = [-(-end // page_size) for _, end in spans]
@@ -70,7 +74,7 @@ def made_up_step(
         token_ids=ints(random.integers(model.config.vocab_rows, size=len(positions))).to(model.device),
         positions=ints(positions),
         slots=ints(np.concatenate([slots(request, *span) for request, span in enumerate(spans)])),
-        num_decode_tokens=first,
+        num_decode_tokens=first * width,
         decodes=plan_decode(ints(table[:first]), ints(lengths[:first]), page_size) if decodes else None,
         prefills=Prefills(query_starts, ints(table[first:]), ints(lengths[first:]), chunks)
         if prefills
@@ -80,6 +84,14 @@ def made_up_step(
     if not cache.is_meta:
         cache.normal_(generator=torch.Generator(model.device).manual_seed(0))
     return batch, [cache] * len(model.layers)
+
+
+def made_up_stream(model: Model, batch: Batch) -> Tensor | None:
+    """What the stage before would send, if there is one."""
+    if model.config.split.is_first_stage:
+        return None
+    shape = model.exchange(batch).rows, model.config.hidden_size
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(model.device, model.dtype)
 
 
 def made_up_clip(model: Model, patches: int, frames: int = 1) -> np.ndarray:
@@ -93,21 +105,39 @@ def made_up_clip(model: Model, patches: int, frames: int = 1) -> np.ndarray:
 
 
 def rehearse(
-    model: Model, page_size: int, max_requests: int, max_tokens: int, max_patches: int = LAST_BUCKET
+    model: Model,
+    page_size: int,
+    max_requests: int,
+    max_tokens: int,
+    max_patches: int = LAST_BUCKET,
+    decode_widths: Sequence[int] = (1,),
 ) -> Iterator[str]:
     """Run a step of every size bucket, smallest first, and yield a few words on each before it runs."""
-    for requests in buckets(min(max_requests, max_tokens)):
+
+    def run(batch: Batch, caches: list[Tensor]) -> None:
+        model(batch, caches, made_up_stream(model, batch))
+
+    for requests, width in product(buckets(min(max_requests, max_tokens)), decode_widths):
         yield f"decode of {requests}"
         # The first request is long enough to be split, and the others end at different places in a page.
         lengths = [3 * page_size + 1, *(1 + 13 * index % page_size for index in range(1, requests))]
-        batch, caches = made_up_step(model, page_size, decodes=lengths)
-        model(batch, caches)
-        model(replace(batch, num_live=torch.full_like(batch.slots[:1], requests)), caches)
+        batch, caches = made_up_step(model, page_size, [each + width - 1 for each in lengths], width=width)
+        run(batch, caches)
+        run(replace(batch, num_live=torch.full_like(batch.slots[:1], requests * width)), caches)
     for tokens in buckets(max_tokens):
         yield f"prefill of {tokens}"
         prefills = [(page_size + 5, tokens - tokens // 4), (0, tokens // 4)]
-        model(*made_up_step(model, page_size, prefills=[each for each in prefills if each[1]]))
-    if (vision := model.config.vision) is not None:
+        run(*made_up_step(model, page_size, prefills=[each for each in prefills if each[1]]))
+    if model.config.split.is_last_stage:
+        yield "sampling"
+        logits = 4 * torch.randn(2, model.config.vocab_size, generator=torch.Generator().manual_seed(0))
+        rules = (
+            (logits - logits.amax(1, keepdim=True)).exp(),
+            torch.tensor([20, 0]).int(),
+            torch.tensor([1, 0.6]),
+        )
+        model.ops.sampling_cutoff(*(each.to(model.device) for each in rules))
+    if (vision := model.config.vision) is not None and model.config.split.is_first_stage:
         yield "resize"
         resize_clip(model.ops, made_up_clip(model, 64, frames=2), (61, 47), model.device)
         for patches in buckets(max_patches, least=vision.merge**2):

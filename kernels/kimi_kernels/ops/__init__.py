@@ -18,6 +18,7 @@ from kimi_kernels.ops.patches import pack_patches, pool_patches
 from kimi_kernels.ops.resize import resize
 from kimi_kernels.ops.rope import gqa_rope_cache, mla_rope_cache, rotate_pairs
 from kimi_kernels.ops.routing import route, top_k_experts
+from kimi_kernels.ops.sampling import sampling_cutoff
 
 NAME = "triton"
 
@@ -40,6 +41,7 @@ __all__ = [
     "rms_norm",
     "rotate_pairs",
     "route",
+    "sampling_cutoff",
     "swiglu",
     "top_k_experts",
 ]

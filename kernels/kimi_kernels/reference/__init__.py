@@ -21,6 +21,7 @@ from kimi_kernels.reference.patches import pack_patches, pool_patches
 from kimi_kernels.reference.resize import resize
 from kimi_kernels.reference.rope import gqa_rope_cache, mla_rope_cache, rotate_pairs
 from kimi_kernels.reference.routing import group_by_expert, route, top_k_experts
+from kimi_kernels.reference.sampling import sampling_cutoff
 
 NAME = "torch"
 
@@ -43,6 +44,7 @@ __all__ = [
     "rms_norm",
     "rotate_pairs",
     "route",
+    "sampling_cutoff",
     "swiglu",
     "top_k_experts",
 ]

@@ -1,0 +1,114 @@
+"""Rank 0's hold on the other ranks: it starts those of its own machine, listens to all, and ends them."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from queue import SimpleQueue
+
+import numpy as np
+
+from kimi_triton.engine.results import Arrays
+from kimi_triton.engine.world import World, under_torchrun
+from kimi_triton.settings import Settings
+
+OnFailure = Callable[[str], None]
+
+EXIT_SECONDS = 3  # how long the ranks may take to end, before they are killed
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+class Followers:
+    def __init__(self, settings: Settings, on_failure: OnFailure | None) -> None:
+        self.failure: str | None = None  # why a rank was lost
+        self._on_failure, self._closed, self._lock = on_failure, False, threading.Lock()
+        self._ranks = range(1, settings.split.size)
+        self._processes: list[subprocess.Popen] = []
+        self._folder = tempfile.TemporaryDirectory(prefix="kimi-triton-")
+        # Linux kills a rank when the thread that started it ends, so that thread lives as long as this does.
+        self._starter = ThreadPoolExecutor(1)
+        meeting_file = None
+        if not under_torchrun():
+            meeting_file = os.path.join(self._folder.name, "ranks")
+            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # one machine needs no open port
+                os.environ.setdefault(name, LOOPBACK)
+            self._starter.submit(self._start, settings, meeting_file).result()
+        self.world = World(settings.split, meeting_file)
+        self._results: dict[int, SimpleQueue[Arrays | None]] = {rank: SimpleQueue() for rank in self._ranks}
+        self._listeners = [
+            threading.Thread(target=self._listen, args=(rank,), daemon=True) for rank in self._ranks
+        ]
+        for listener in self._listeners:
+            listener.start()
+
+    def results_of(self, rank: int) -> Arrays:
+        if (results := self._results[rank].get()) is None:
+            raise RuntimeError(self.failure)
+        return results
+
+    def explain(self) -> str | None:
+        """After a collective has failed: which rank was lost, and why. Its listener may be a moment behind."""
+        deadline = time.monotonic() + 1
+        while self.failure is None and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return self.failure
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        if self.failure is None:  # from a thread, because a hung rank would never take the message
+            threading.Thread(target=self._say_stop, daemon=True).start()
+        deadline = time.monotonic() + EXIT_SECONDS
+        for process in self._processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(0, deadline - time.monotonic()))
+            process.kill()
+            process.wait()
+        for listener in self._listeners:
+            listener.join(EXIT_SECONDS / len(self._listeners))
+        self._starter.shutdown()
+        self.world.leave()
+        self._folder.cleanup()
+
+    def _start(self, settings: Settings, meeting_file: str) -> None:
+        paths = os.pathsep.join(map(os.path.abspath, sys.path))
+        environment = os.environ | {"PYTHONPATH": paths, "TQDM_DISABLE": "1"}
+        for rank in self._ranks:
+            arguments = [
+                json.dumps(asdict(settings), default=os.fspath),
+                str(rank),
+                meeting_file,
+                str(os.getpid()),
+            ]
+            command = [sys.executable, "-P", "-m", "kimi_triton.engine.follower", *arguments]
+            self._processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment))
+
+    def _say_stop(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self.world.send({"stop": np.zeros(1)}, self._ranks)
+
+    def _listen(self, rank: int) -> None:
+        try:
+            while "error" not in (message := self.world.receive(rank)):
+                self._results[rank].put(message)
+            reason = f"Rank {rank}: {message['error'].tobytes().decode(errors='replace')}"
+        except RuntimeError:
+            reason = f"Rank {rank} was lost: its process ended, or its connection broke."
+        with self._lock:
+            if self._closed or self.failure:
+                return
+            self.failure = reason
+        for process in self._processes:
+            process.kill()
+        for results in self._results.values():
+            results.put(None)
+        if self._on_failure:
+            self._on_failure(reason)

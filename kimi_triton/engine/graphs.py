@@ -1,0 +1,105 @@
+"""Decode steps that are recorded once for each batch size, and then replayed with one launch."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from kimi_triton.device import Uploader, capture_graph, graph_pool
+from kimi_triton.engine.batching import padding_arrays
+from kimi_triton.engine.inputs import RequestTables
+from kimi_triton.engine.results import Arrays
+from kimi_triton.engine.sizes import Sizes
+from kimi_triton.errors import StartupError
+from kimi_triton.model import Model
+from kimi_triton.model.batch import Batch
+
+# As a share of the result's size. Collectives may sum in another order in a graph; a stale input gives about 1.
+MOST_REPLAY_ERROR = 0.1
+CHECKED_REQUESTS = 3
+
+
+class DecodeGraphs:
+    """A graph reads fixed addresses. Its arrays keep theirs because their order and sizes never change."""
+
+    def __init__(self, model: Model, caches: list[Tensor], tables: RequestTables, sizes: Sizes) -> None:
+        self._model, self._caches, self._tables, self._sizes = model, caches, tables, sizes
+        most_requests, most_width = sizes.graph_sizes[-1], sizes.decode_widths[-1]
+        largest = padding_arrays(sizes, most_requests, most_width)
+        self._names = list(largest)
+        self._upload = Uploader(model.device)
+        self._upload(largest)  # so that its buffer never grows again
+        self._stream = None
+        if not model.config.split.is_first_stage:
+            shape = most_requests * most_width, model.config.hidden_size
+            self._stream = torch.ones(shape, dtype=model.dtype, device=model.device)
+        self._replays: dict[tuple[int, int], Callable[[], tuple[Batch, Tensor]]] = {}
+
+    def capture(self) -> None:
+        """Largest first, so that the smaller graphs fit in the memory that it leaves in their shared pool."""
+        sizes, device = self._sizes, self._model.device
+        shapes = [(count, width) for width in sizes.decode_widths for count in sizes.graph_sizes]
+        pool = graph_pool(device)
+        for count, width in tqdm(shapes[::-1], desc="Capturing graphs", leave=False):
+            work = self._work(padding_arrays(sizes, count, width), width)
+            if device.type != "cpu":
+                work()  # libraries set themselves up on first use, which a graph cannot record
+            self._replays[count, width] = capture_graph(device, work, pool)
+        self._check(
+            next((each for each in sizes.graph_sizes if each > CHECKED_REQUESTS), sizes.graph_sizes[-1])
+        )
+
+    def holds(self, arrays: Arrays) -> bool:
+        return "num_live" in arrays and "replica_tokens" not in arrays and _shape(arrays) in self._replays
+
+    def run(self, arrays: Arrays) -> tuple[Batch, Tensor]:
+        """The padded batch and the model's result, which the next replay of any graph overwrites."""
+        self._upload({name: arrays[name] for name in self._names})
+        if self._stream is not None:
+            self._model.groups.pipeline.receive(self._stream[: len(arrays["slots"])])
+        return self._replays[_shape(arrays)]()
+
+    def _work(self, arrays: Arrays, width: int) -> Callable[[], tuple[Batch, Tensor]]:
+        tensors = self._upload(arrays)
+        stream = None if self._stream is None else self._stream[: len(arrays["slots"])]
+
+        def work() -> tuple[Batch, Tensor]:
+            batch = self._tables.batch(tensors, width)
+            return batch, self._model(batch, self._caches, stream)
+
+        return work
+
+    def _check(self, count: int) -> None:
+        """Compare a replay with an eager step, on requests that were not there when it was captured."""
+        sizes = self._sizes
+        live = min(count, CHECKED_REQUESTS, sizes.num_pages, sizes.num_rows)
+        rows = np.arange(live)
+        arrays = padding_arrays(sizes, count, 1)
+        for name in ("token_ids", "positions", "decode_rows"):
+            arrays[name][:live] = rows
+        arrays["slots"][:live] = rows * sizes.page_size + rows
+        arrays["decode_lengths"][:live] = rows + 1
+        arrays["num_live"][0] = live
+        self._tables.pages[:live, 0] = self._tables.last_tokens[:live] = torch.arange(
+            live, device=self._model.device
+        )
+        for cache in self._caches:
+            cache[:live].zero_()
+
+        work = self._work(arrays, 1)
+        replayed = self._replays[count, 1]()[1][:live].to(torch.float32, copy=True)
+        eager = work()[1][:live].float()
+        if (
+            not (error := float((replayed - eager).norm() / eager.norm().clamp_min(1e-30)))
+            <= MOST_REPLAY_ERROR
+        ):
+            raise StartupError(
+                f"A decode graph's result differs from an eager step's by {error:.3g} of its size; "
+                "--enforce-eager serves without graphs."
+            )
+
+
+def _shape(arrays: Arrays) -> tuple[int, int]:
+    return len(arrays["decode_rows"]), int(arrays["decode_width"][0])

@@ -1,0 +1,92 @@
+"""How many cache pages fit beside the weights and the largest step."""
+
+from dataclasses import replace
+
+import torch
+
+from kimi_triton.device import peak_memory
+from kimi_triton.engine.sampler import Sampler, score
+from kimi_triton.engine.sizes import Sizes
+from kimi_triton.errors import StartupError
+from kimi_triton.model import Model
+from kimi_triton.model.rehearsal import made_up_clip, made_up_step, made_up_stream
+from kimi_triton.settings import Settings
+
+GIB = 1 << 30
+CPU_CACHE_BYTES = 2 * GIB
+MOST_SLOTS = 2**31 - 1  # slots are int32
+
+
+@torch.inference_mode()
+def measure_workspace(model: Model, sampler: Sampler, sizes: Sizes) -> int:
+    """Bytes that serving allocates and frees again, from a run of each kind of step at its largest."""
+    config, device = model.config, model.device
+    draws = sizes.num_rows * sizes.decode_widths[-1]
+
+    def forward(**step: object) -> torch.Tensor:
+        batch, caches = made_up_step(model, sizes.page_size, **step)  # type: ignore[arg-type]
+        # Alike tokens over an empty past choose alike experts, which is the worst routing.
+        batch = replace(batch, token_ids=batch.token_ids.zero_())
+        return model(batch, [cache.zero_() for cache in caches], made_up_stream(model, batch))
+
+    def mixed_step() -> None:
+        if config.vision and config.split.is_first_stage:
+            model.encode_media([made_up_clip(model, sizes.media_budget * config.vision.merge**2)])
+        hidden = forward(prefills=[(sizes.prefix_chunk_len or 0, sizes.token_budget)])
+        if config.split.is_last_stage:
+            logits = model.logits(hidden[:draws])
+            score(logits, sampler.choose(logits, _every_rule(draws, config.vocab_size, device)), num_tops=20)
+
+    def decode_step() -> None:
+        forward(decodes=[sizes.decode_widths[-1]] * sizes.num_rows, width=sizes.decode_widths[-1])
+
+    row_bytes = config.hidden_size * model.dtype.itemsize
+    kept = sizes.encoder_capacity * row_bytes + 2 * sizes.num_rows * sizes.table_width * 4
+    if sizes.graph_sizes:  # graphs have a pool of their own, and each keeps its result
+        kept += (
+            peak_memory(device, decode_step) + sum(sizes.graph_sizes) * sum(sizes.decode_widths) * row_bytes
+        )
+    return peak_memory(device, mixed_step) + kept
+
+
+def _every_rule(draws: int, vocab_size: int, device: torch.device) -> dict[str, torch.Tensor]:
+    """The sampler's arguments when each request uses all that it offers."""
+    indices, halves = torch.arange(draws, device=device), torch.full((draws,), 0.5, device=device)
+    penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+    return {
+        **dict.fromkeys(("temperature", "top_p", "min_p", *penalties), halves),
+        **dict.fromkeys(("seed", "position", "penalised_draws", "masked_draws"), indices),
+        **dict.fromkeys(("cleared_rows", "penalised_rows"), torch.zeros_like(indices)),
+        "top_k": indices.int(),
+        "masks": torch.full((draws * -(-vocab_size // 32),), -1, dtype=torch.int32, device=device),
+    }
+
+
+def count_pages(settings: Settings, sizes: Sizes, page_bytes: int, free_bytes: int, device_type: str) -> int:
+    most = min(free_bytes // page_bytes, MOST_SLOTS // sizes.page_size)
+    if override := settings.num_gpu_blocks_override:
+        if override > most:
+            message = f"--num-gpu-blocks-override asks for {override} pages of {page_bytes} bytes"
+            raise StartupError(f"{message}, but {most} fit on the {device_type} device.")
+        return override
+    per_request = -(-sizes.max_len // sizes.page_size)
+    num_pages = most if settings.enable_prefix_caching else min(most, sizes.num_rows * per_request)
+    if device_type == "cpu":
+        modest = min(CPU_CACHE_BYTES, free_bytes // 2) // page_bytes
+        modest = min(modest, settings.max_num_seqs * per_request)
+        num_pages = min(num_pages, max(modest, per_request if settings.max_model_len else 1))
+    if not num_pages:
+        raise StartupError(
+            f"The weights and the largest step leave no memory for a cache page of {page_bytes} bytes."
+        )
+    require_room(settings, num_pages)
+    return num_pages
+
+
+def require_room(settings: Settings, num_pages: int) -> None:
+    num_slots = num_pages * settings.block_size
+    if settings.max_model_len and settings.max_model_len > num_slots:
+        raise StartupError(
+            f"--max-model-len {settings.max_model_len} exceeds the {num_slots} tokens that the cache's "
+            f"{num_pages} pages hold: lower it, or make the cache larger."
+        )

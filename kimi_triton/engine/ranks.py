@@ -1,0 +1,74 @@
+"""Gives each step to every rank that has a part in it, this one included, and collects the results."""
+
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kimi_triton.config import ModelConfig
+from kimi_triton.device import Download
+from kimi_triton.engine.batching import MEDIA_PREFIX
+from kimi_triton.engine.followers import Followers, OnFailure
+from kimi_triton.engine.results import Arrays
+from kimi_triton.engine.runner import Forward
+from kimi_triton.engine.startup import start_runner
+from kimi_triton.errors import StartupError
+from kimi_triton.settings import Settings
+
+
+class Ranks:
+    """Each call takes, or returns, one item for each replica."""
+
+    def __init__(self, settings: Settings, config: ModelConfig, on_failure: OnFailure | None) -> None:
+        self._split = split = config.split
+        self._followers = followers = Followers(settings, on_failure) if split.size > 1 else None
+        self.close = weakref.finalize(self, followers.close if followers else lambda: None)
+        try:
+            self.runner = start_runner(settings, config, followers.world if followers else None)
+        except BaseException as error:
+            reason = followers.explain() if followers and isinstance(error, RuntimeError) else None
+            self.close()
+            if reason:
+                raise StartupError(reason) from None
+            raise
+        self._drawing_ranks = [split.rank_of(replica, split.pipeline - 1, 0) for replica in range(split.data)]
+        self._forward: Forward | None = None
+        self._own_results: deque[Download] = deque()
+
+    @contextmanager
+    def naming_a_lost_rank(self) -> Iterator[None]:
+        """A collective's own error gives an address at best."""
+        try:
+            yield
+        except RuntimeError as error:
+            if self._followers and (reason := self._followers.explain()):
+                raise RuntimeError(reason) from error
+            raise
+
+    def forward(self, inputs: list[Arrays]) -> None:
+        if self._followers:
+            split, world = self._split, self._followers.world
+            for replica, arrays in enumerate(inputs):
+                first, end = split.rank_of(replica, 0, 0), split.rank_of(replica + 1, 0, 0)
+                world.send(arrays, range(first, first + split.tensor))
+                without_pixels = {
+                    name: each for name, each in arrays.items() if not name.startswith(MEDIA_PREFIX)
+                }
+                world.send(without_pixels, range(first + split.tensor, end))
+        self._forward = self.runner.forward(inputs[0])
+
+    def sample(self, rules: list[Arrays]) -> None:
+        if self._followers:
+            for rank, arrays in zip(self._drawing_ranks, rules, strict=True):
+                self._followers.world.send(arrays, [rank])
+        forward, self._forward = self._forward, None
+        if forward and (results := self.runner.sample(forward, rules[0])):
+            self._own_results.append(results)
+
+    def read(self) -> list[Arrays]:
+        """Wait for the results of the oldest step that has not been read."""
+        followers = self._followers
+        return [
+            followers.results_of(rank) if followers and rank else self._own_results.popleft().wait()
+            for rank in self._drawing_ranks
+        ]

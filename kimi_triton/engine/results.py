@@ -1,0 +1,113 @@
+"""Gives a step's tokens to its requests, and finishes those that end with them."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import numpy as np
+
+from kimi_triton.engine.messages import Delta, TokenLogprobs
+from kimi_triton.engine.request import Request
+from kimi_triton.engine.scheduler import Scheduler
+from kimi_triton.engine.step import Step
+from kimi_triton.errors import RequestError
+
+NON_FINITE = -1  # stands for the token of a request whose logits held a NaN or an infinity
+NON_FINITE_ERROR = "The model's logits for this request were not finite; float16 overflow is a common cause."
+
+Arrays = dict[str, np.ndarray]
+
+
+def record(scheduler: Scheduler, step: Step, results: Mapping[str, np.ndarray]) -> list[Delta]:
+    """`results` are `Runner.sample`'s. A request that has ended since the step was launched gets nothing."""
+    deltas = _record_prompt_scores(scheduler, step, results) if step.scored else []
+    token_ids = results["token_ids"].tolist() if step.sampled else []
+    drafts = results["drafts"].tolist() if "drafts" in results else None
+    num_verified = len(step.decodes) if step.width > 1 else 0
+    end = num_generated = 0
+    for index, request in enumerate(step.sampled):
+        first, end = end, end + (step.width if index < num_verified else 1)
+        if request.finished:
+            continue
+        drawn = token_ids[first:end]
+        if index < num_verified:
+            drawn = _verified(scheduler, request, drawn)
+        delta = _extend(request, drawn)
+        num_generated += len(delta.token_ids)
+        if (count := request.params.logprobs) is not None:
+            delta.logprobs = _scores(results, "", first, first + len(delta.token_ids), count)
+        if delta.finish_reason:
+            scheduler.finish(request, trusted=delta.finish_reason != "error")
+        elif drafts is not None:
+            request.drafts = drafts[index]
+        deltas.append(delta)
+    scheduler.stats.num_generated_tokens += num_generated
+    return deltas
+
+
+def _verified(scheduler: Scheduler, request: Request, drawn: list[int]) -> list[int]:
+    """The drawn tokens up to the first that differs from its draft.
+
+    Each was drawn from the model's own distribution, given the drafts before it. For drafts that are not
+    themselves random, that is rejection sampling: a draft survives with its probability, and otherwise gives way
+    to a draw from the rest.
+    """
+    drafts = request.drafts
+    accepted = next((index for index, draft in enumerate(drafts) if draft != drawn[index]), len(drafts))
+    request.num_computed += accepted
+    request.num_known += accepted
+    stats = scheduler.stats
+    stats.num_drafts += bool(drafts)
+    stats.num_draft_tokens += len(drafts)
+    stats.num_accepted_tokens += accepted
+    return drawn[: accepted + 1]
+
+
+def _extend(request: Request, drawn: list[int]) -> Delta:
+    known, before = request.token_ids, len(request.token_ids)
+    reason: Literal["stop", "length", "error"] | None = None
+    error = None
+    for token_id in drawn:
+        if token_id == NON_FINITE:
+            reason, error = "error", NON_FINITE_ERROR
+            break
+        if request.constraint is not None:
+            try:
+                request.constraint.advance(token_id)
+            except RequestError as refusal:
+                reason, error = "error", str(refusal)
+                break
+        known.append(token_id)
+        if token_id in request.stop_token_ids:
+            reason = "stop"
+            break
+        if len(known) == request.max_len:
+            reason = "length"
+            break
+    prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs, None
+    return Delta(request.id, known[before:], None, reason, error, request.num_cached or 0, prompt_logprobs)
+
+
+def _record_prompt_scores(scheduler: Scheduler, step: Step, results: Mapping[str, np.ndarray]) -> list[Delta]:
+    failures, end = [], 0
+    for request, start, stop in step.scored:
+        first, end = end, end + stop - start
+        if request.finished or request.prompt_logprobs is None:
+            continue
+        if np.isfinite(results["prompt_logprobs"][first:end]).all():
+            count = request.params.prompt_logprobs or 0
+            request.prompt_logprobs += _scores(results, "prompt_", first, end, count)
+        else:
+            scheduler.finish(request, trusted=False)
+            failures.append(Delta(request.id, [], None, "error", NON_FINITE_ERROR))
+    return failures
+
+
+def _scores(
+    results: Mapping[str, np.ndarray], prefix: str, first: int, end: int, count: int
+) -> list[TokenLogprobs]:
+    own = results[f"{prefix}logprobs"][first:end].tolist()
+    ids, tops = (results[prefix + name][first:end, :count].tolist() for name in ("top_ids", "top_logprobs"))
+    return [
+        TokenLogprobs(logprob, tuple(zip(*top, strict=True)))
+        for logprob, *top in zip(own, ids, tops, strict=True)
+    ]

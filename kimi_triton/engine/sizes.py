@@ -1,0 +1,93 @@
+"""The bounds that the scheduling side and the device side of an engine share."""
+
+import logging
+from dataclasses import dataclass
+
+from kimi_triton.config import ModelConfig
+from kimi_triton.engine.speculation import read_speculation
+from kimi_triton.errors import StartupError
+from kimi_triton.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+# MLA expands this many steps' worth of cached tokens at once, so its workspace follows the token budget.
+PREFIX_CHUNK_STEPS = 4
+MEDIA_PATCHES = 18_432  # for one step: Kimi-K2.5's largest picture, with its padding
+ENCODER_CACHE_STEPS = 8  # the encoder keeps this many steps' worth of embeddings
+GRAPH_SIZES = (1, 2, 4, *range(8, 513, 8))
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """For one replica."""
+
+    num_rows: int  # requests that run at once; one more row, the last, belongs to padding
+    token_budget: int  # for one step
+    max_len: int  # prompt and reply together
+    page_size: int
+    num_pages: int
+    prefix_chunk_len: int | None = None  # the most cached keys that MLA expands at once; None without MLA
+    media_budget: int = 0  # the `Media.cost` that one step may touch, unless it touches only one
+    graph_sizes: tuple[int, ...] = ()  # ascending request counts, to which decode steps are padded
+    num_drafts: int = 0  # tokens that speculation verifies beside a request's own
+    lookahead: int = 0  # slots that a request holds beyond the tokens it knows, for drafts
+    num_stages: int = 1
+
+    @property
+    def overlap(self) -> bool:
+        """Whether a decode takes its token from the device, before the host has read it."""
+        return self.num_stages == 1 and not self.num_drafts
+
+    @property
+    def table_width(self) -> int:
+        """Pages to a row: a multiple of 16, because Triton compiles another variant for any other stride."""
+        return -(-self.max_len // (16 * self.page_size)) * 16
+
+    @property
+    def encoder_capacity(self) -> int:
+        return ENCODER_CACHE_STEPS * self.media_budget
+
+    @property
+    def decode_widths(self) -> tuple[int, ...]:
+        """The numbers of tokens that a step's decodes may each bring."""
+        return (1, 1 + self.num_drafts) if self.num_drafts else (1,)
+
+
+def plan_sizes(settings: Settings, config: ModelConfig) -> Sizes:
+    """All that is known before there is a device: no pages and no graphs yet."""
+    speculation, budget = read_speculation(settings), settings.max_num_batched_tokens
+    num_drafts = speculation.num_speculative_tokens if speculation else 0
+    return Sizes(
+        num_rows=min(settings.max_num_seqs, budget // (1 + num_drafts)),  # so every decode fits in every step
+        token_budget=budget,
+        max_len=settings.max_model_len or config.max_positions,
+        page_size=settings.block_size,
+        num_pages=0,
+        prefix_chunk_len=PREFIX_CHUNK_STEPS * budget if config.is_mla else None,
+        media_budget=MEDIA_PATCHES // config.vision.merge**2 if config.vision else 0,
+        num_drafts=num_drafts,
+        lookahead=speculation.lookahead if speculation else 0,
+        num_stages=settings.pipeline_parallel_size,
+    )
+
+
+def graph_sizes(settings: Settings, num_rows: int, device_type: str, kernels: str) -> tuple[int, ...]:
+    """A CPU has no graphs, but it pads to sizes that are asked for, and so runs the same path."""
+    options = dict(settings.compilation_config or {})
+    asked, most = (
+        options.pop("cudagraph_capture_sizes", None),
+        options.pop("max_cudagraph_capture_size", None),
+    )
+    mode = str(options.pop("cudagraph_mode", "")).upper()
+    if options:
+        logger.info("--compilation-config needs no %s here.", ", ".join(options))
+    if not isinstance(asked, list | tuple | None) or not all(
+        type(size) is int and size > 0 for size in (*(asked or ()), 1 if most is None else most)
+    ):
+        raise StartupError("--compilation-config's capture sizes must be a list of positive integers.")
+    can_capture = asked is not None if device_type == "cpu" else kernels == "triton"  # twins read on the host
+    if settings.enforce_eager or mode == "NONE" or not can_capture:
+        return ()
+    return tuple(
+        sorted({min(size, num_rows, most or size) for size in (GRAPH_SIZES if asked is None else asked)})
+    )

@@ -1,0 +1,71 @@
+"""What --speculative-config asks for, and the drafts that need no model: n-gram lookup."""
+
+from array import array
+from dataclasses import dataclass, fields
+
+from kimi_triton.engine.request import Request
+from kimi_triton.errors import StartupError
+from kimi_triton.settings import Settings
+
+MOST_DRAFTS = 15
+TOKEN_BYTES = array("i").itemsize
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """The fields are the keys of the flag's JSON."""
+
+    method: str
+    num_speculative_tokens: int
+    model: str | None = None
+    prompt_lookup_min: int = 2  # tokens that must match
+    prompt_lookup_max: int = 4
+
+    @property
+    def lookahead(self) -> int:
+        """Slots past a request's known tokens: for verifying drafts, and for a draft model's next ones."""
+        return self.num_speculative_tokens * (1 if self.method == "ngram" else 2)
+
+    def look_up(self, request: Request) -> list[int]:
+        """What last followed the longest run of tokens that matches the request's end."""
+        history, tokens, count = request.history, request.token_ids, self.num_speculative_tokens
+        history += array("i", tokens[len(history) // TOKEN_BYTES :]).tobytes()
+        for length in range(min(self.prompt_lookup_max, len(tokens) - 1), self.prompt_lookup_min - 1, -1):
+            ending = history[-length * TOKEN_BYTES :]
+            at = history.rfind(ending, 0, len(history) - TOKEN_BYTES)
+            while at > 0 and at % TOKEN_BYTES:  # the bytes matched across token boundaries
+                at = history.rfind(ending, 0, at + len(ending) - 1)
+            if at >= 0:
+                first = at // TOKEN_BYTES + length
+                return (tokens[first : first + count] * count)[:count]  # a match near the end is a cycle
+        return []
+
+
+def read_speculation(settings: Settings) -> Speculation | None:
+    if settings.speculative_config is None:
+        return None
+    given = {key: value for key, value in settings.speculative_config.items() if value is not None}
+    known = [each.name for each in fields(Speculation)]
+    if unknown := sorted(given.keys() - known):
+        raise StartupError(f"--speculative-config has no key {unknown[0]!r}: it takes {', '.join(known)}.")
+    if (method := given.get("method")) not in ("ngram", "eagle3"):
+        raise StartupError(f"--speculative-config needs a method of ngram or eagle3, not {method!r}.")
+    for key in ("num_speculative_tokens", *given.keys() & {"prompt_lookup_min", "prompt_lookup_max"}):
+        if type(value := given.get(key)) is not int or not 1 <= value <= MOST_DRAFTS:
+            raise StartupError(f"--speculative-config needs a {key} from 1 to {MOST_DRAFTS}, not {value!r}.")
+    if isinstance(given.get("model"), str) != (method == "eagle3"):
+        raise StartupError(
+            "--speculative-config takes a model, a folder or a hub id, with eagle3 and only then."
+        )
+    given.setdefault(
+        "prompt_lookup_max", max(Speculation.prompt_lookup_max, given.get("prompt_lookup_min", 1))
+    )
+    given.setdefault("prompt_lookup_min", min(Speculation.prompt_lookup_min, given["prompt_lookup_max"]))
+    speculation = Speculation(**given)
+    if speculation.prompt_lookup_min > speculation.prompt_lookup_max:
+        raise StartupError("--speculative-config has a prompt_lookup_min above its prompt_lookup_max.")
+    if settings.pipeline_parallel_size > 1 or settings.data_parallel_size > 1:
+        raise StartupError("--speculative-config does not work with pipeline or data parallelism.")
+    if settings.max_num_batched_tokens <= speculation.num_speculative_tokens:
+        raise StartupError("--max-num-batched-tokens must exceed num_speculative_tokens.")
+    return speculation

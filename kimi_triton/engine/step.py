@@ -1,0 +1,49 @@
+"""What the scheduler puts in one forward pass."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kimi_triton.engine.media import Media
+from kimi_triton.engine.request import Request
+
+
+class Chunk(NamedTuple):
+    """The positions from `start` to `end` of a request that is prefilling."""
+
+    request: Request
+    start: int
+    end: int
+
+    def media(self) -> Iterator[tuple[Media, int, int]]:
+        """Each medium that it touches, with the start and end of the positions that they share."""
+        for media in self.request.media:
+            start, end = max(self.start, media.start), min(self.end, media.start + media.num_tokens)
+            if start < end:
+                yield media, start, end
+
+
+@dataclass(slots=True)
+class Step:
+    """The scheduler has already advanced its requests past it, drafts aside."""
+
+    width: int = 1  # tokens from each decode: its last, then its drafts, padded with zeros
+    decodes: list[Request] = field(default_factory=list)
+    prefills: list[Chunk] = field(default_factory=list)
+    sampled: list[Request] = field(default_factory=list)  # the decodes, then the prefills that end here
+    scored: list[Chunk] = field(default_factory=list)  # positions whose next prompt token is scored
+    admitted: list[Request] = field(default_factory=list)  # they have just been given a row
+    grown: list[tuple[Request, int]] = field(default_factory=list)  # with the index of the first new page
+    media_cost: int = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.decodes or self.prefills)
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.decodes) * self.width + sum(chunk.end - chunk.start for chunk in self.prefills)
+
+    def draws_of(self, index: int) -> range:
+        """The rows of the logits that belong to `sampled[index]`."""
+        first = index + min(index, len(self.decodes)) * (self.width - 1)
+        return range(first, first + (self.width if index < len(self.decodes) else 1))
