@@ -4,6 +4,7 @@ Rewrites everything in examples/mini-kimi except the chat template.
 """
 
 import copy
+import json
 import random
 from collections.abc import Callable
 from pathlib import Path
@@ -17,9 +18,11 @@ from transformers import Kimi_K25Config, Kimi_K25ForConditionalGeneration
 
 from kimi_kernels.records import patch_grid
 from kimi_kernels.reference.patches import pack_patches
+from kimi_kernels.reference.resize import resize
 from kimi_triton.engine.messages import Prompt
 from kimi_triton.prompt import Renderer, load_tokenizer
-from kimi_triton.prompt.images import load_image_rule
+from kimi_triton.prompt.media import MediaLoader
+from kimi_triton.prompt.media.rules import ImageRule
 from kimi_triton.prompt.template import load_template
 from kimi_triton.prompt.tokenizer import KIMI_SPLIT_PATTERN
 
@@ -35,8 +38,10 @@ UNSCORED = -100
 
 
 def load_renderer() -> Renderer:
-    media_token_id = MARKER_IDS["<|media_pad|>"]
-    return Renderer(load_tokenizer(FOLDER), load_template(FOLDER), load_image_rule(FOLDER), media_token_id)
+    limits = json.loads((FOLDER / "preprocessor_config.json").read_text())["media_proc_cfg"]
+    rule = ImageRule(14, 2, limits["in_patch_limit"], limits["patch_limit_on_one_side"])
+    media = MediaLoader(MARKER_IDS["<|media_pad|>"], TEXT_CONFIG["hidden_size"], rule)
+    return Renderer(load_tokenizer(FOLDER), load_template(FOLDER), media)
 
 
 def write_tokenizer(rng: random.Random) -> None:
@@ -73,10 +78,11 @@ def build_model() -> Kimi_K25ForConditionalGeneration:
 
 
 def picture_inputs(prompts: list[Prompt]) -> dict[str, Tensor]:
-    if not (images := [media.frames for prompt in prompts for media in prompt.media]):
+    if not (media := [each for prompt in prompts for each in prompt.media]):
         return {}
+    images = [resize(torch.from_numpy(each.frames), *each.size) for each in media]
     sizes = [image.shape[:3] for image in images]
-    pixels = torch.cat([torch.from_numpy(image).flatten() for image in images])
+    pixels = torch.cat([image.flatten() for image in images])
     patches = pack_patches(pixels, sizes, 14, 2, [0.5] * 3, [0.5] * 3, torch.float32)
     grids = torch.tensor([(1, *patch_grid(*size[1:], 14, 2)) for size in sizes])
     return {"pixel_values": patches.view(-1, 3, 14, 14), "image_grid_thw": grids}

@@ -9,6 +9,11 @@ EARLY_NVFP4_LAYERS = "language_model.layers."
 
 def published_name(config: ModelConfig, path: str) -> str:
     """A checkpoint's name for a path within `Model`."""
+    if config.model_type == "kimi_vl" and path.startswith("mm_projector"):
+        within = (
+            path.removeprefix("mm_projector").replace(".proj.0", ".linear_1").replace(".proj.2", ".linear_2")
+        )
+        return f"multi_modal_projector{within}"
     if path.startswith(("vision_tower", "mm_projector")):
         return path
     prefix = "" if config.vision is None else "language_model."

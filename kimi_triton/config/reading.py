@@ -9,11 +9,13 @@ from kimi_triton.config.overrides import merged, refuse_strays
 from kimi_triton.config.quantization import COLUMN_STEP, Quantization, read_quantization
 from kimi_triton.config.rope import RopeConfig, read_rope
 from kimi_triton.config.section import Section, read_section
-from kimi_triton.config.shapes import GQAConfig, MLAConfig, ModelConfig, MoEConfig, VisionConfig
+from kimi_triton.config.shapes import GQAConfig, MLAConfig, ModelConfig, MoEConfig
+from kimi_triton.config.vision import read_vision
 
 MLA_TYPES = ("kimi_k2", "deepseek_v3")
 ARCHITECTURES = {  # by model type
     "kimi_k25": "KimiK25ForConditionalGeneration",
+    "kimi_vl": "KimiVLForConditionalGeneration",
     "kimi_k2": "DeepseekV3ForCausalLM",
     "deepseek_v3": "DeepseekV3ForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
@@ -38,7 +40,7 @@ def _read_model(root: Section, folder: Path) -> ModelConfig:
 
     model_type = root.choice("model_type", *ARCHITECTURES, required=True)
     _check_architecture(root, ARCHITECTURES[model_type])
-    has_vision = model_type == "kimi_k25"
+    has_vision = model_type in ("kimi_k25", "kimi_vl")
     text = root.section("text_config") if has_vision else root
     text_type = text.choice("model_type", *MLA_TYPES) if has_vision else model_type
     text.choice("hidden_act", "silu")
@@ -71,7 +73,9 @@ def _read_model(root: Section, folder: Path) -> ModelConfig:
         moe=moe,
         quantization=_read_quantization(root, text, folder, moe),
         num_draft_layers=text.integer("num_nextn_predict_layers", 0, least=0),
-        vision=_read_vision(root.section("vision_config"), folder) if has_vision else None,
+        vision=read_vision(root.section("vision_config"), folder, model_type, hidden_size)
+        if has_vision
+        else None,
         media_token_id=_read_media_token(root, vocab_size) if has_vision else None,
         eos_token_ids=tuple(dict.fromkeys(eos_ids)),
         generation_defaults=_read_sampling(generation),
@@ -218,39 +222,3 @@ def _read_media_token(root: Section, vocab_size: int) -> int:
     if token >= vocab_size:
         root.refuse("media_placeholder_token_id", f"below the vocabulary size, {vocab_size}")
     return token
-
-
-def _read_vision(vision: Section, folder: Path) -> VisionConfig:
-    vision.choice("pos_emb_type", "divided_fixed")
-    vision.choice("video_attn_type", "spatial_temporal")
-    vision.choice("merge_type", "sd2_tpool")
-    vision.choice("mm_projector_type", "patchmerger")
-    vision.choice("projector_hidden_act", "gelu")
-    hidden_size, heads = vision.integer("vt_hidden_size"), vision.integer("vt_num_attention_heads")
-    if hidden_size % (4 * heads):
-        vision.refuse("vt_hidden_size", f"a multiple of 4 for each of the {heads} heads, for 2-D RoPE")
-    kernel = vision.indices("merge_kernel_size") or (2,)
-    if len(set(kernel)) > 1 or 0 in kernel:
-        vision.refuse("merge_kernel_size", "two equal positive integers")
-
-    media = read_section(folder / "preprocessor_config.json", required=False).section("media_proc_cfg")
-    patch_size = vision.integer("patch_size", 14)
-    for key, size in (("patch_size", patch_size), ("merge_kernel_size", kernel[0])):
-        if media.integer(key, size) != size:
-            media.refuse(key, f"{size}, as in config.json")
-    std = media.numbers("image_std", [0.5] * 3)
-    if min(std) <= 0:
-        media.refuse("image_std", "positive")
-    return VisionConfig(
-        hidden_size=hidden_size,
-        num_layers=vision.integer("vt_num_hidden_layers"),
-        heads=heads,
-        mlp_width=vision.integer("vt_intermediate_size"),
-        patch_size=patch_size,
-        merge=kernel[0],
-        position_grid=(vision.integer("init_pos_emb_height", 64), vision.integer("init_pos_emb_width", 64)),
-        max_frames=vision.integer("init_pos_emb_time", 4),
-        projector_norm_eps=vision.number("projector_ln_eps", 1e-5),
-        mean=media.numbers("image_mean", [0.5] * 3),
-        std=std,
-    )

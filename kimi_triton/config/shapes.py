@@ -66,6 +66,8 @@ class VisionConfig:
     std: tuple[float, ...]
     norm_eps: float = 1e-5
     rope_base: float = 10_000.0
+    text_width: int = 7168  # of the embeddings that come out
+    max_patches: int = 22_660  # a bound for one image or clip, with its padding
 
     @property
     def head_width(self) -> int:

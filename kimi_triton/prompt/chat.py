@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kimi_triton.errors import RequestError
+from kimi_triton.prompt.media import PART_TYPES, MediaPart, read_part
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content", "reasoning")
@@ -21,22 +22,7 @@ class ChatPrompt:
     thinking: bool | None = None  # None leaves it to `template_kwargs`, and then to the template
     continue_final_message: bool = False  # as does `partial: true` on that message
     add_generation_prompt: bool = True  # has no bearing on a message that is continued
-
-
-@dataclass(frozen=True)
-class ImagePart:
-    url: str
-    where: str  # its place in the request, for error messages
-
-
-@dataclass(frozen=True)
-class VideoPart:
-    url: str
-    where: str
-
-
-MediaPart = ImagePart | VideoPart
-_MEDIA_KINDS: dict[str, type[MediaPart]] = {"image_url": ImagePart, "video_url": VideoPart}
+    media_io_kwargs: Mapping[str, Any] | None = None  # how its videos are sampled: {"video": {"fps": 1}}
 
 
 def _expect(value: Any, kind: type, where: str) -> Any:
@@ -109,15 +95,12 @@ def _tidy_content(content: Any, message: str, media: list[MediaPart]) -> str | l
         kind = _expect(_expect(part, dict, where).get("type"), str, f"{where}.type")
         if kind in ("text", "refusal"):
             parts.append({"type": "text", "text": _expect(part.get(kind), str, f"{where}.{kind}")})
-        elif kind in _MEDIA_KINDS:
-            source = part.get(kind)
-            url = source.get("url") if isinstance(source, dict) else source
-            media.append(_MEDIA_KINDS[kind](_expect(url, str, f"{where}.{kind}.url"), where))
-            parts.append({"type": kind.removesuffix("_url")})
+        elif kind in PART_TYPES:
+            media.append(read_part(part, where))
+            parts.append({"type": media[-1].kind})
         else:
-            raise RequestError(
-                f"{where} has type {kind!r}; the supported ones are text, image_url and video_url.", where
-            )
+            supported = ", ".join(("text", *PART_TYPES))
+            raise RequestError(f"{where} has type {kind!r}; the supported ones are {supported}.", where)
     if all(part["type"] == "text" for part in parts):
         return "".join(part["text"] for part in parts)
     return parts

@@ -1,14 +1,18 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
+import torch
 
+from kimi_kernels import reference
 from kimi_triton.config import load_model_config
 from kimi_triton.errors import RequestError, StartupError
+from kimi_triton.model import Model
 from kimi_triton.prompt.media.parts import Sampling
 from kimi_triton.prompt.media.rules import load_rules
 from tests.media.support import IMAGE_RULE, VIDEO_RULE, image_part, make_loader, open_parts, picture, saved
-from tests.support.checkpoints import KIMI_CONFIG
+from tests.support.checkpoints import EXAMPLE_CONFIGS, KIMI_CONFIG
 
 KIMI_VL = {"in_token_limit": 4096, "pad_input": True}
 
@@ -96,3 +100,28 @@ def test_kimi_vl_counts_patches_and_shrinks_no_side(tmp_path):
         open_parts(loader, image_part(saved(picture(28, 7141))))
     with pytest.raises(StartupError, match="pad_input"):
         rules(tmp_path, KIMI_VL | {"pad_input": False})
+
+
+def test_kimi_vls_shapes_add_up_to_its_published_size():
+    config = load_model_config(EXAMPLE_CONFIGS / "kimi-vl-a3b")
+    tensors = Model(config, reference, torch.bfloat16, "meta").state_dict()
+    stored_frequencies = 64 * config.num_layers
+    weights = sum(tensor.numel() for name, tensor in tensors.items() if name != "rotary")
+    assert weights + stored_frequencies == 16_407_657_776
+
+
+def test_the_example_has_the_published_kimi_vl_config(shared_data, tmp_path):
+    for name in ("config", "preprocessor_config"):
+        (tmp_path / f"{name}.json").symlink_to(
+            shared_data / f"models/Kimi-VL-A3B-Instruct/{name}.assembled.json"
+        )
+    example = load_model_config(EXAMPLE_CONFIGS / "kimi-vl-a3b")
+    assert load_model_config(tmp_path) == replace(example, eos_token_ids=())
+
+
+def test_no_medium_has_more_patches_than_the_config_says():
+    sizes = np.exp(np.random.default_rng(0).uniform(0, 11, (20_000, 2))).astype(int).tolist()
+    most = max(
+        max(4 * IMAGE_RULE.count_tokens(*size), 16 * VIDEO_RULE.frame.count_tokens(*size)) for size in sizes
+    )
+    assert most <= load_model_config(KIMI_CONFIG).vision.max_patches < 1.2 * most

@@ -6,7 +6,7 @@ from PIL import Image
 from kimi_triton.config import load_model_config
 from kimi_triton.errors import RequestError, StartupError
 from kimi_triton.prompt import ChatPrompt, Renderer, load_renderer, load_tokenizer
-from kimi_triton.prompt.images import load_image_rule
+from kimi_triton.prompt.media import MediaLoader
 from kimi_triton.prompt.template import ChatTemplate, load_template
 from tests.support.server import MINI_KIMI, data_url, image_part
 
@@ -40,8 +40,9 @@ def conversation(text):
 @pytest.mark.parametrize(("model", "key"), [("Kimi-K2.5", "token_ids"), ("Kimi-K2.6", "token_ids_k26")])
 def test_published_prompts(shared_data, kimi_tokenizer, kimi_vectors, model, key):
     source = (shared_data / "models" / model / "chat_template.assembled.jinja").read_text()
-    rule = load_image_rule(MINI_KIMI)
-    renderer = Renderer(kimi_tokenizer, ChatTemplate(source, {}), rule, 163605)
+    renderer = Renderer(
+        kimi_tokenizer, ChatTemplate(source, {}), MediaLoader(163605, 7168, MINI.media.image_rule)
+    )
     cases = [case for case in kimi_vectors["chat"] if "video" not in case["name"]]
     assert len(cases) == 12
     for case in cases:
@@ -157,7 +158,7 @@ def test_each_image_gets_its_own_run_of_placeholders():
         ((1, 30, 30, 3), 4),
     ]
     covered = [media.start + offset for media in prompt.media for offset in range(media.num_tokens)]
-    assert covered == [index for index, token in enumerate(prompt.token_ids) if token == MINI.media_token_id]
+    assert covered == [index for index, token in enumerate(prompt.token_ids) if token == MINI.media.token_id]
 
 
 def test_too_many_image_tokens_are_refused_before_decoding():

@@ -21,5 +21,5 @@ def resize(frames: Tensor, height: int, width: int) -> Tensor:
         image = Image.fromarray(source)
         for size in (between, (width, height)):
             image = image if size == image.size else image.resize(size, Image.Resampling.BICUBIC)
-        target[:] = image
+        target[:] = np.asarray(image)
     return torch.from_numpy(resized).to(frames.device)
