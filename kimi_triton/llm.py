@@ -12,6 +12,7 @@ from kimi_triton.engine.messages import Delta, Prompt, TokenLogprobs
 from kimi_triton.engine.params import SamplingParams
 from kimi_triton.errors import RequestError
 from kimi_triton.prompt import ChatPrompt, Renderer, load_renderer
+from kimi_triton.prompt.media import MediaOptions
 from kimi_triton.reply import TextDecoder
 from kimi_triton.settings import DEFAULT_MODEL, Settings
 from kimi_triton.torch_import import import_torch
@@ -91,7 +92,9 @@ class LLM:
         import_torch()
         from kimi_triton.engine.loop import Engine
 
-        self.engine = Engine(Settings(model=fspath(model), **settings))
+        self._settings = Settings(model=fspath(model), **settings)
+        MediaOptions.from_settings(self._settings)  # a fault in these is reported before the long load
+        self.engine = Engine(self._settings)
         self._request_ids = itertools.count()
 
     def close(self) -> None:
@@ -100,7 +103,7 @@ class LLM:
 
     @cached_property
     def renderer(self) -> Renderer:
-        return load_renderer(self.engine.folder, self.engine.config)
+        return load_renderer(self.engine.folder, self.engine.config, self._settings)
 
     def generate(self, prompts: PromptLike | Sequence[PromptLike], params: Params = None) -> list[Completion]:
         """Continue one prompt or several, as a batch. `params` is shared, or is a list with one for each.
@@ -155,6 +158,12 @@ class LLM:
         max_len = self.engine.limits.max_model_len
         prompts = [self.renderer.render(ChatPrompt(messages, **options), max_len) for messages in batch]
         return self.generate(prompts, params)
+
+    def encode_images(self, images: Any) -> list[dict[str, str]]:
+        """An `image_embeds` content part for each image: a URL, a `Path`, a file's bytes or a Pillow image."""
+        from kimi_triton.image_encoding import encode_images
+
+        return encode_images(images, self.renderer.media, self.engine.runner.encoder)
 
     def _to_prompt(self, prompt: Any) -> Prompt:
         if isinstance(prompt, Prompt):
