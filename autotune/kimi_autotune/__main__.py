@@ -93,6 +93,12 @@ def run(arguments: argparse.Namespace) -> bool:
             path.is_dir() or not path.parent.is_dir()
         ):
             raise StartupError(f"--{flag} {path} must name a file in a folder that exists.")
+    if (chart := getattr(arguments, "roofline", None)) and chart.suffix.lower() not in (
+        ".png",
+        ".svg",
+        ".pdf",
+    ):
+        raise StartupError(f"--roofline {chart} must end in .png, .svg or .pdf.")
     import_torch()
     from kimi_autotune.check import check
     from kimi_autotune.parallel import usable_cores

@@ -77,6 +77,8 @@ def cases_of(model: Model, workload: Workload, step: Step) -> list[Case]:
             model(
                 *made_up_step(model, workload.page_size, step.decodes, [step.prefill] if step.prefill else [])
             )
+        if step.decodes:
+            _sample(model, len(step.decodes))
 
     # The short model's last layer stands for all that were left out.
     full, short = workload.config, model.config
@@ -91,6 +93,15 @@ def cases_of(model: Model, workload: Workload, step: Step) -> list[Case]:
         earlier = cases[key].repeats if key in cases else 0
         cases[key] = Case(step.label, call, earlier + 1 + left_out * (index in last_layer))
     return [replace(case, form=_form(case, cases.values())) for case in cases.values()]
+
+
+def _sample(model: Model, rows: int) -> None:
+    """Top-p over the whole vocabulary. A meta model's weights keep their values, as its indices do."""
+    device = "cpu" if model.device.type == "meta" else model.device
+    logits = 4 * torch.randn(model.config.vocab_size, generator=torch.Generator().manual_seed(0))
+    weights = (logits - logits.max()).exp().to(device).repeat(rows, 1)
+    top_ks, top_ps = torch.zeros(rows, dtype=torch.int32), torch.full((rows,), 0.9)
+    model.ops.sampling_cutoff(weights, top_ks.to(device), top_ps.to(device))
 
 
 def _form(case: Case, cases: Iterable[Case]) -> str:
