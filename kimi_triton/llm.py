@@ -108,7 +108,8 @@ class LLM:
     def generate(self, prompts: PromptLike | Sequence[PromptLike], params: Params = None) -> list[Completion]:
         """Continue one prompt or several, as a batch. `params` is shared, or is a list with one for each.
 
-        Each prompt's `n` completions follow one another. An invalid prompt raises `RequestError` before anything is computed.
+        Each prompt's `n` completions follow one another. An invalid prompt raises `RequestError` before
+        anything is computed.
         """
         batch: Any = prompts.tolist() if hasattr(prompts, "tolist") else prompts
         is_list = isinstance(batch, Sequence) and not isinstance(batch, str)

@@ -51,7 +51,7 @@ class Engine:
         self.schedulers = [Scheduler(sizes, policy, self._totals) for _ in replicas]
         self._batches = [BatchBuilder(sizes) for _ in replicas]
         self._draws = [DrawBuilder(sizes.num_rows, config.vocab_size) for _ in replicas]
-        self._constraints = Constraints(self.folder, config)
+        self.constraints = Constraints(self.folder, config)
         self._compiling: dict[int, tuple[Request, Future[Constraint]]] = {}
         self._unread: deque[list[Step]] = deque()  # a step of each replica, oldest first
         self._seeds = random.Random(settings.seed)
@@ -86,7 +86,7 @@ class Engine:
         if params.grammar is None and params.thinking_budget is None:
             self._queue(request)
         else:
-            self._compiling[request_id] = request, self._constraints.start(prompt, params)
+            self._compiling[request_id] = request, self.constraints.start(prompt, params)
 
     def abort(self, request_id: int) -> None:
         """Free a request's pages at once. It gets no further delta. One that has finished is ignored."""

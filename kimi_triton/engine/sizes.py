@@ -12,7 +12,6 @@ logger = logging.getLogger(__name__)
 
 # MLA expands this many steps' worth of cached tokens at once, so its workspace follows the token budget.
 PREFIX_CHUNK_STEPS = 4
-MEDIA_PATCHES = 18_432  # for one step: Kimi-K2.5's largest picture, with its padding
 ENCODER_CACHE_STEPS = 8  # the encoder keeps this many steps' worth of embeddings
 GRAPH_SIZES = (1, 2, 4, *range(8, 513, 8))
 
@@ -64,7 +63,7 @@ def plan_sizes(settings: Settings, config: ModelConfig) -> Sizes:
         page_size=settings.block_size,
         num_pages=0,
         prefix_chunk_len=PREFIX_CHUNK_STEPS * budget if config.is_mla else None,
-        media_budget=MEDIA_PATCHES // config.vision.merge**2 if config.vision else 0,
+        media_budget=config.vision.max_patches // config.vision.merge**2 if config.vision else 0,
         num_drafts=num_drafts,
         lookahead=speculation.lookahead if speculation else 0,
         num_stages=settings.pipeline_parallel_size,

@@ -11,7 +11,7 @@ from kimi_kernels import Backend, BackendError, load_backend
 from kimi_kernels.target import target_of
 from kimi_kernels.tiles import LAST_BUCKET
 from kimi_kernels.tuning import describe_tables
-from kimi_triton.checkpoint import check_fits, load_model, resolve_model
+from kimi_triton.checkpoint import check_fits, check_formats, load_model, resolve_model
 from kimi_triton.config import ModelConfig, load_model_config
 from kimi_triton.device import select_device, usable_memory
 from kimi_triton.engine.memory import GIB, count_pages, measure_workspace, require_room
@@ -37,7 +37,8 @@ def read_config(settings: Settings, rank: int = 0) -> ModelConfig:
         raise StartupError(f"--max-model-len {asked} exceeds the model's {config.max_positions} positions.")
     if settings.num_gpu_blocks_override:
         require_room(settings, settings.num_gpu_blocks_override)
-    config = replace(config, cache_dtype="auto" if settings.kv_cache_dtype == "auto" else "fp8")
+    cache_dtype = "auto" if settings.kv_cache_dtype == "auto" else "fp8"
+    config = replace(config, cache_dtype=cache_dtype, fp8_activations=settings.fp8_activations)
     return config.shard(replace(settings.split, rank=rank))
 
 
@@ -61,6 +62,7 @@ def start_runner(settings: Settings, config: ModelConfig, world: World | None = 
         logger.warning("--mm-encoder-tp-mode weights is not obeyed: each rank holds the whole vision tower.")
 
     free_bytes = usable_memory(device, settings.gpu_memory_utilization)
+    check_formats(config, ops, device)
     check_fits(config, ops, dtype, free_bytes)
     groups = world.connect(device) if world else None
     folder = resolve_model(settings.model, weights=settings.load_format != "dummy")

@@ -73,6 +73,7 @@ def serve(connection: Connection) -> None:
         engine = Engine(settings, parent.fail)
     except StartupError as error:
         parent.fail(error)
+    engine.constraints.warm_up()
     parent.send(engine.limits)
     try:
         _run(engine, inbox, parent, idle_seconds=min(1, settings.step_timeout / 4))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import os
 import signal
@@ -95,6 +96,21 @@ def test_a_dead_engine_fails_running_waiting_and_later_requests(settings, caplog
         ends = [(deltas[-1].finish_reason, deltas[-1].error) for deltas in run(main(client))]
         assert ends == [("error", "The engine was killed by signal 9.")] * 4
         assert not client.healthy
+
+
+def test_an_engine_that_stops_advancing_is_ended_and_an_idle_one_is_not(settings):
+    async def main(client):
+        await asyncio.sleep(3.5)
+        stream = client.generate(Prompt([1]), ENDLESS)
+        assert (await anext(stream)).finish_reason is None and client.stats.num_running == 1
+        os.kill(client.pid, signal.SIGSTOP)
+        return (await collect(stream))[-1]
+
+    with contextlib.closing(EngineClient(dataclasses.replace(settings, step_timeout=2))) as client:
+        assert "finished no step in 2 seconds" in run(main(client)).error
+        assert not client.healthy
+    with pytest.raises(ProcessLookupError):
+        os.kill(client.pid, 0)
 
 
 def test_a_startup_error_reaches_the_parent(tmp_path):

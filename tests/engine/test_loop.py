@@ -2,91 +2,37 @@
 
 import dataclasses
 import json
-import logging
 
-import numpy as np
 import pytest
 import torch
 
-from kimi_triton.engine.loop import Engine
-from kimi_triton.engine.messages import Media, Prompt
+from kimi_triton.engine.messages import Prompt
 from kimi_triton.engine.params import SamplingParams
 from kimi_triton.errors import RequestError
-from kimi_triton.settings import Settings
-from tests.support.checkpoints import MEDIA_TOKEN_ID, tiny_kimi, tiny_llama, tiny_qwen3_moe, write_checkpoint
+from tests.support.checkpoints import tiny_kimi, tiny_llama, tiny_qwen3_moe, write_checkpoint
+from tests.support.engine import (
+    GREEDY,
+    POISONED_TOKEN,
+    assert_same,
+    drain,
+    make_prompt,
+    mixed_requests,
+    plain_runs,
+    run,
+    start,
+    tokens,
+)
 from tests.support.reference_models import load_reference, reference_logprobs
 
-GREEDY = SamplingParams(max_tokens=6, temperature=0, logprobs=3, ignore_eos=True)
-POISONED_TOKEN = 499
-
-
-def start(folder, **settings):
-    settings = {"dtype": "float32", "kernels": "torch", "block_size": 16} | settings
-    engine = Engine(Settings(model=str(folder), **{"num_gpu_blocks_override": 64} | settings))
-    for cache in engine.runner.caches:
-        cache.fill_(torch.nan)
-    return engine
-
-
-def drain(engine):
-    """Each request's deltas."""
-    deltas = {}
-    while engine.busy:
-        for delta in engine.step():
-            deltas.setdefault(delta.request_id, []).append(delta)
-    assert engine.scheduler.pool.num_free == engine.limits.num_pages
-    return deltas
-
-
-def run(engine, *requests):
-    for request_id, request in enumerate(requests):
-        engine.add(request_id, *request)
-    deltas = drain(engine)
-    return [deltas[request_id] for request_id in range(len(requests))]
-
-
-def tokens(deltas):
-    return [token for delta in deltas for token in delta.token_ids]
-
-
-def assert_same(deltas, plain):
-    def scores(deltas):
-        asked = [each for delta in deltas for each in delta.logprobs or ()]
-        return [score for each in asked for score in (each.logprob, *dict(each.top).values())]
-
-    assert tokens(deltas) == tokens(plain)
-    assert [delta.finish_reason for delta in deltas] == [delta.finish_reason for delta in plain]
-    assert scores(deltas) == pytest.approx(scores(plain), abs=1e-3)
-
-
-def make_prompt(seed, *parts):
-    """A part is a number of text tokens, or an image's (rows, columns) in tokens."""
-    rng, token_ids, media = np.random.default_rng(seed), [], []
-    for part in parts:
-        if isinstance(part, int):
-            token_ids += rng.integers(0, POISONED_TOKEN, part).tolist()
-        else:
-            frames = rng.integers(0, 256, (1, part[0] * 28 - 3, part[1] * 28, 3), np.uint8)
-            media.append(Media(frames, len(token_ids), part[0] * part[1]))
-            token_ids += [MEDIA_TOKEN_ID] * media[-1].num_tokens
-    return Prompt(token_ids, tuple(media))
+PADDED = {"compilation_config": {"cudagraph_capture_sizes": [2, 8]}}
 
 
 @pytest.fixture(scope="module", params=[tiny_kimi, tiny_qwen3_moe])
 def traffic(request, tmp_path_factory):
     """(checkpoint, requests, each one's plain run)"""
     folder = write_checkpoint(tmp_path_factory.mktemp("model"), request.param())
-    pictured = (2, (3, 4), 1, (1, 2), 3) if request.param is tiny_kimi else (20,)
-    long = dataclasses.replace(GREEDY, max_tokens=30)
-    requests = [
-        (make_prompt(0, 15), long),
-        (make_prompt(1, 1), dataclasses.replace(long, temperature=0.8, top_p=0.9, seed=-5, logprobs=0)),
-        (make_prompt(2, *pictured), dataclasses.replace(long, temperature=1, seed=6, logprobs=None)),
-        (make_prompt(3, 64), GREEDY),
-        (make_prompt(4, 17), dataclasses.replace(GREEDY, max_tokens=1)),
-    ]
-    engine = start(folder)
-    return folder, requests, [run(engine, each)[0] for each in requests]
+    requests = mixed_requests(with_images=request.param is tiny_kimi)
+    return folder, requests, plain_runs(folder, requests)
 
 
 @pytest.fixture(scope="module")
@@ -97,53 +43,76 @@ def llama(tmp_path_factory):
 def test_the_plain_run_matches_transformers(traffic):
     folder, requests, _ = traffic
     prompt = requests[2][0]
-    (deltas,) = run(start(folder), (prompt, GREEDY))
-    clips = [media.frames for media in prompt.media]
-    model = load_reference(folder, torch.float32)
-    best = reference_logprobs(model, prompt.token_ids + tokens(deltas)[:-1], clips)[-len(deltas) :].max(-1)
-    assert tokens(deltas) == best.indices.tolist()
-    assert [delta.logprobs[0].logprob for delta in deltas] == pytest.approx(best.values.tolist(), abs=1e-3)
+    (deltas,) = run(start(folder), (prompt, dataclasses.replace(GREEDY, prompt_logprobs=1)))
+    token_ids, clips = prompt.token_ids + tokens(deltas), [media.frames for media in prompt.media]
+    expected = reference_logprobs(load_reference(folder, torch.float32), token_ids[:-1], clips)
+    scores = deltas[0].prompt_logprobs + [delta.logprobs[0] for delta in deltas]
+    assert [each.top[0][0] for each in scores] == expected.argmax(-1).tolist()
+    own = expected[range(len(scores)), token_ids[1:]]
+    assert [each.logprob for each in scores] == pytest.approx(own.tolist(), abs=1e-3)
+    assert tokens(deltas) == expected[-len(deltas) :].argmax(-1).tolist()
 
 
 @pytest.mark.parametrize(
     ("settings", "preempts"),
     [
         pytest.param({}, False, id="batched"),
+        pytest.param(PADDED, False, id="padded"),
+        # MLA takes the longest prompt's past in three pieces.
         pytest.param({"max_num_batched_tokens": 5, "block_size": 48}, False, id="chunked"),
         pytest.param({"max_num_seqs": 2}, False, id="queued"),
-        pytest.param({"num_gpu_blocks_override": 6, "max_num_batched_tokens": 11}, True, id="preempted"),
+        pytest.param(
+            {"num_gpu_blocks_override": 6, "max_num_batched_tokens": 11, **PADDED}, True, id="preempted"
+        ),
+        pytest.param({"num_gpu_blocks_override": 6, "enable_prefix_caching": False}, True, id="recomputed"),
+        pytest.param({"num_gpu_blocks_override": 6, "reserve_full_output": True}, False, id="reserved"),
     ],
 )
-def test_runs_match_the_plain_run(traffic, settings, preempts):
+def test_runs_match_the_plain_run_and_so_do_their_cached_repeats(traffic, settings, preempts):
     folder, requests, plain = traffic
     engine = start(folder, **settings)
-    for deltas, expected in zip(run(engine, *requests), plain, strict=True):
+    for _ in range(2):
+        for deltas, expected in zip(run(engine, *requests), plain, strict=True):
+            assert_same(deltas, expected)
+    assert bool(engine.stats.num_preemptions) == preempts
+    assert engine.stats.num_cached_tokens or "num_gpu_blocks_override" in settings
+
+
+@pytest.mark.slow
+def test_every_kind_of_run_at_once_matches_the_plain_run_on_triton(traffic, triton_ops):
+    folder, requests, _ = traffic
+    lengths = [19, 18, 14, 2, 1]
+    requests = [
+        (p, dataclasses.replace(each, max_tokens=n)) for (p, each), n in zip(requests, lengths, strict=True)
+    ]
+    requests.append(requests[3])
+    engine = start(folder, kernels="triton", max_num_batched_tokens=6, num_gpu_blocks_override=5, **PADDED)
+    for deltas, expected in zip(run(engine, *requests), plain_runs(folder, requests), strict=True):
         assert_same(deltas, expected)
-    assert bool(engine.scheduler.num_preemptions) == preempts
+    assert engine.stats.num_preemptions and engine.stats.num_cached_tokens
 
 
-def test_chunked_batches_on_triton_match_the_plain_run(traffic, triton_ops):
+def test_padded_chunked_batches_on_triton_match_the_plain_run(traffic, triton_ops):
     folder, requests, _ = traffic
     requests = [(prompt, dataclasses.replace(params, max_tokens=3)) for prompt, params in requests[1:3]]
-    plain = start(folder)
-    engine = start(folder, kernels="triton", max_num_batched_tokens=9)
-    for deltas, request in zip(run(engine, *requests), requests, strict=True):
-        assert_same(deltas, run(plain, request)[0])
+    engine = start(folder, kernels="triton", max_num_batched_tokens=9, **PADDED)
+    for deltas, expected in zip(run(engine, *requests), plain_runs(folder, requests), strict=True):
+        assert_same(deltas, expected)
 
 
-def test_an_image_that_spans_chunks_is_encoded_once_and_then_let_go(tmp_path, monkeypatch):
-    engine = start(write_checkpoint(tmp_path, tiny_kimi()), max_num_batched_tokens=4)
-    encoded, encode = [], engine.runner.model.encode_media
-    monkeypatch.setattr(
-        engine.runner.model, "encode_media", lambda clips: encoded.extend(clips) or encode(clips)
-    )
-    prompt = make_prompt(0, 1, (3, 4), 1)
-    engine.add(9, prompt, GREEDY)
-    engine.step()
-    engine.abort(9)
-    run(engine, (prompt, GREEDY))
+def test_pictures_of_one_size_share_no_page_and_a_repeated_one_is_encoded_once(tmp_path, monkeypatch):
+    folder = write_checkpoint(tmp_path, tiny_kimi())
+    engine = start(folder, max_num_batched_tokens=7)
+    encoded, encode = [], engine.runner.encoder.encode
+    monkeypatch.setattr(engine.runner.encoder, "encode", lambda media: encoded.extend(media) or encode(media))
+    first = make_prompt(0, 17, (4, 5), 2)
+    other = Prompt(first.token_ids, make_prompt(1, 17, (4, 5)).media)
+    requests = [(first, GREEDY), (other, GREEDY), (first, GREEDY)]
+    results = [run(engine, each)[0] for each in requests]
+    assert [deltas[0].num_cached_tokens for deltas in results] == [0, 16, 32]
     assert len(encoded) == 2
-    assert not engine.runner._unfinished_media
+    for deltas, expected in zip(results, plain_runs(folder, requests), strict=True):
+        assert_same(deltas, expected)
 
 
 def test_the_next_step_is_launched_before_a_token_is_read(llama):
@@ -151,7 +120,14 @@ def test_the_next_step_is_launched_before_a_token_is_read(llama):
     engine.add(0, make_prompt(0, 5), GREEDY)
     assert engine.step() == []
     assert len(tokens(engine.step())) == 1
-    assert engine.scheduler.requests[0].num_computed == 6
+    assert engine.schedulers[0].requests[0].num_computed == 6
+
+
+def test_no_stop_token_is_drawn_before_min_tokens(llama):
+    params = SamplingParams(max_tokens=9, temperature=0, stop_token_ids=[7], logit_bias={7: 100})
+    requests = [(make_prompt(0, 5), dataclasses.replace(params, min_tokens=least)) for least in (0, 4)]
+    at_once, later = map(tokens, run(start(llama), *requests))
+    assert at_once == [7] and later.index(7) == 4
 
 
 def test_stop_tokens_and_the_context_end_a_reply(llama):
@@ -175,7 +151,7 @@ def test_an_abort_frees_pages_at_once_and_disturbs_nobody(llama):
         engine.add(request_id, *request)
     engine.step()
     engine.abort(1)
-    assert engine.scheduler.pool.num_free == 63
+    assert engine.stats.num_used_pages == 1
     deltas = drain(engine)
     assert deltas.keys() == {0, 2}
     assert_same(deltas[0], plain[0])
@@ -190,15 +166,18 @@ def test_non_finite_logits_fail_one_request_and_its_pages_harm_no_later_one(requ
     folder = traffic[0]
     healthy = (make_prompt(0, 2), dataclasses.replace(GREEDY, max_tokens=2))
     (plain,) = run(start(folder), healthy)
-    engine = start(folder, kernels=kernels, num_gpu_blocks_override=3)
+    engine = start(folder, kernels=kernels, num_gpu_blocks_override=4)
     with torch.inference_mode():
         engine.runner.model.embed_tokens.weight[POISONED_TOKEN] = torch.nan
-    poisoned = (Prompt([1, POISONED_TOKEN, 1, 1, 1]), SamplingParams(max_tokens=4, top_p=0.9, logprobs=1))
+    poisoned = (Prompt([1] * 16 + [POISONED_TOKEN, 1]), SamplingParams(max_tokens=4, top_p=0.9, logprobs=1))
     (failed,), beside, later = run(engine, poisoned, healthy, healthy)
     assert (failed.finish_reason, failed.token_ids) == ("error", [])
     assert "not finite" in failed.error
     assert_same(beside, plain)
     assert_same(later, plain)
+    # In one chunk, a later token's NaN reaches the earlier ones through their zero weights.
+    ((same_start,),) = run(engine, (Prompt([1] * 17), dataclasses.replace(GREEDY, max_tokens=1)))
+    assert (same_start.finish_reason, same_start.num_cached_tokens) == ("length", 0)
 
 
 def test_unseeded_requests_differ_and_follow_the_engines_seed(llama):
@@ -210,14 +189,15 @@ def test_unseeded_requests_differ_and_follow_the_engines_seed(llama):
     assert first[0] != first[1]
 
 
-@pytest.mark.parametrize("defaults", [{"temperature": 0}, {"top_p": 1e-6}])
-def test_the_checkpoints_defaults_apply_unless_the_request_has_its_own(tmp_path, defaults, caplog):
+@pytest.mark.parametrize("defaults", [{"temperature": 0}, {"top_p": 1e-6}, {"top_k": 1}, {"min_p": 1}])
+def test_the_checkpoints_defaults_apply_unless_the_request_has_its_own(tmp_path, defaults):
     folder = write_checkpoint(tmp_path, tiny_llama())
-    (folder / "generation_config.json").write_text(json.dumps(defaults | {"top_k": 20}))
-    with caplog.at_level(logging.WARNING):
-        engine = start(folder)
-    assert "top_k to 20, which is not applied" in caplog.text
-    variants = [GREEDY, SamplingParams(max_tokens=6), SamplingParams(max_tokens=6, temperature=1, top_p=1)]
+    (folder / "generation_config.json").write_text(json.dumps(defaults))
+    engine, unrestricted = (
+        start(folder),
+        SamplingParams(max_tokens=6, temperature=1, top_p=1, top_k=0, min_p=0),
+    )
+    variants = [GREEDY, SamplingParams(max_tokens=6), unrestricted]
     greedy, default, own = map(tokens, run(engine, *((make_prompt(0, 5), each) for each in variants)))
     assert greedy == default != own
 

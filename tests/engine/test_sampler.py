@@ -1,25 +1,38 @@
+"""The sampler with its rules from `DrawBuilder`, against exact distributions and transformers' processors."""
+
+import numpy as np
 import pytest
 import torch
+import transformers
 
+from kimi_kernels import reference
+from kimi_triton import SamplingParams
+from kimi_triton.device import Uploader
+from kimi_triton.engine import sampler as sampler_module
+from kimi_triton.engine.draws import DrawBuilder
 from kimi_triton.engine.request import Request
-from kimi_triton.engine.sampler import Draws, Sampled, choose_tokens
-from kimi_triton.engine.scheduler import NON_FINITE
+from kimi_triton.engine.results import NON_FINITE
+from kimi_triton.engine.sampler import Sampler, draw
+from kimi_triton.engine.step import Step
 
 COUNT = 40_000
 CHI_SQUARE_LIMIT = 29.59  # exceeded one time in a thousand at 10 degrees of freedom, and more rarely at fewer
 PROBABILITIES = torch.tensor([0.02, 0.3, 0.05, 0.01, 0.2, 0.03, 0.15, 0.04, 0.06, 0.1, 0.04])
 
 
-def draws_for(logits, temperature=1.0, top_p=None, seeds=None, positions=0):
-    def column(values, dtype):
-        return torch.as_tensor(values, dtype=dtype, device=logits.device).expand(len(logits))
-
-    return Draws(
-        column(temperature, torch.float32),
-        column(range(len(logits)) if seeds is None else seeds, torch.int64),
-        column(positions, torch.int32),
-        None if top_p is None else column(top_p, torch.float32),
-    )
+def choose(logits, *all_params, prompt=(1,), reply=()):
+    builder, requests = DrawBuilder(len(logits), logits.shape[1]), []
+    for row, params in enumerate(all_params):
+        requests.append(Request(row, list(prompt), 99, params=params, row=row))
+        requests[-1].token_ids += reply
+        builder.admit(requests[-1])
+    inputs = {
+        "sampled_rows": np.arange(len(logits), dtype=np.int32),
+        "positions": np.zeros(len(logits), np.int32),
+    }
+    rules = builder.build(Step(decodes=requests, sampled=requests), inputs)
+    sampler = Sampler(reference, *logits.shape, logits.device)
+    return sampler.choose(logits, Uploader(logits.device)(rules)).tolist()
 
 
 def chi_square(token_ids, weights):
@@ -30,54 +43,86 @@ def chi_square(token_ids, weights):
 
 
 def random_logits(device, *shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device)
+    return 3 * torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device)
 
 
-@pytest.mark.parametrize("varied", [{}, {"seeds": 7, "positions": range(COUNT)}], ids=["seeds", "positions"])
-@pytest.mark.parametrize("temperature", [1.0, 0.6, 2.0])
-def test_draws_follow_the_tempered_distribution(device, temperature, varied):
-    logits = PROBABILITIES.log().expand(COUNT, -1).to(device)
-    token_ids = choose_tokens(logits, draws_for(logits, temperature, **varied))
-    assert chi_square(token_ids, PROBABILITIES ** (1 / temperature)) < CHI_SQUARE_LIMIT
-    assert chi_square(token_ids, PROBABILITIES ** (1.1 / temperature)) > CHI_SQUARE_LIMIT
+@pytest.fixture
+def drawn_from(monkeypatch):
+    """The distributions that reach `draw`."""
+    seen = []
+    monkeypatch.setattr(sampler_module, "draw", lambda *given: seen.append(given[0]) or draw(*given))
+    return lambda: seen[-1].cpu() / seen[-1].cpu().sum(-1, keepdim=True)
+
+
+@pytest.mark.parametrize("varied", ["seeds", "positions"])
+def test_draws_follow_their_weights(device, varied):
+    weights = PROBABILITIES * (torch.arange(11) != 4)
+    counting, fixed = torch.arange(COUNT, device=device), torch.full((COUNT,), 7, device=device)
+    numbers = (counting, fixed) if varied == "seeds" else (fixed, counting)
+    token_ids = draw(weights.expand(COUNT, -1).to(device), *numbers)
+    assert chi_square(token_ids, weights) < CHI_SQUARE_LIMIT < chi_square(token_ids, weights**1.1)
 
 
 @pytest.mark.parametrize(
-    ("top_p", "kept"), [(1e-300, [1]), (0.49, [1, 4]), (0.7, [1, 4, 6, 9]), (1.0, list(range(11)))]
+    "rules",
+    [
+        {"temperature": 0.6},
+        {"top_k": 20},
+        {"top_p": 0.9},
+        {"top_p": 0.999, "temperature": 3.0},  # a nucleus of thousands
+        {"top_p": 1e-300},
+        {"min_p": 0.05},
+        {"repetition_penalty": 1.7, "temperature": 0.8, "top_k": 300, "top_p": 0.95, "min_p": 0.002},
+    ],
+    ids=str,
 )
-def test_top_p_keeps_the_fewest_tokens_that_reach_it(device, top_p, kept):
-    logits = PROBABILITIES.log().expand(COUNT, -1).to(device)
-    weights = torch.zeros(11)
-    weights[kept] = PROBABILITIES[kept]
-    assert chi_square(choose_tokens(logits, draws_for(logits, top_p=top_p)), weights) < CHI_SQUARE_LIMIT
+def test_the_distribution_is_that_of_transformers(device, drawn_from, rules):
+    logits = random_logits(device, 1, 5000)
+    context = logits[0].topk(3).indices.tolist() + [int(logits.argmin())]
+    choose(logits, SamplingParams(**rules), prompt=context[:2], reply=context[1:])
+    expected = logits.cpu().clone()
+    for name, processor in {
+        "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
+        "temperature": transformers.TemperatureLogitsWarper,
+        "top_k": transformers.TopKLogitsWarper,
+        "top_p": transformers.TopPLogitsWarper,
+        "min_p": transformers.MinPLogitsWarper,
+    }.items():
+        if name in rules:
+            expected = processor(rules[name])(torch.tensor([context]), expected)
+    torch.testing.assert_close(drawn_from(), expected.softmax(-1), atol=2e-6, rtol=1e-4)
+
+
+def test_bias_presence_and_frequency_follow_openais_formula_and_count_only_the_reply(device, drawn_from):
+    params = SamplingParams(presence_penalty=0.5, frequency_penalty=0.25, logit_bias={0: 2, 3: -1})
+    choose(torch.zeros(2, 5, device=device), SamplingParams(), params, prompt=[1, 2], reply=[2, 3, 3, 3])
+    expected = torch.tensor([[0, 0, 0, 0, 0], [2, 0, -0.75, -2.25, 0]])
+    torch.testing.assert_close(drawn_from(), expected.softmax(-1))
 
 
 def test_a_row_draws_the_same_alone_and_in_a_mixed_batch(device):
     logits = random_logits(device, 6, 163_840)
-    rows = [(0, 1, 1), (1, 1, -(2**63)), (0.7, 0.9, 2**63 - 1), (1e-30, 1, 4), (1, 0.5, 5), (1e6, 1, 6)]
-    together = choose_tokens(logits, draws_for(logits, *zip(*rows, strict=True))).tolist()
-    for row, (temperature, top_p, seed), token_id in zip(logits[:, None], rows, together, strict=True):
-        draws = draws_for(row, temperature, top_p if top_p < 1 else None, seed) if temperature else None
-        assert choose_tokens(row, draws).item() == token_id
+    rules = [
+        {"temperature": 0, "top_p": 0.1},
+        {"seed": -(2**63)},
+        {"temperature": 0.7, "top_p": 0.9, "seed": 2**64 - 1},
+        {"temperature": 1e-30, "seed": 4},
+        {"top_k": 50, "min_p": 0.01, "presence_penalty": 1, "seed": 5},
+        {"temperature": 1e6, "top_k": 10**12, "seed": 6},
+    ]
+    all_params = [SamplingParams(**each) for each in rules]
+    together = choose(logits, *all_params)
+    assert together == [choose(*each)[0] for each in zip(logits[:, None], all_params, strict=True)]
     assert [together[0], together[3]] == logits[[0, 3]].argmax(-1).tolist()
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
-@pytest.mark.parametrize("greedy", [True, False])
-def test_a_non_finite_logit_marks_its_row_only(device, poison, greedy):
-    logits = random_logits(device, 3, 50)
-    draws = None if greedy else draws_for(logits, top_p=0.9)
-    first, _, last = choose_tokens(logits, draws).tolist()
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_non_finite_logit_marks_its_row_only(device, poison, temperature):
+    logits, all_params = (
+        random_logits(device, 3, 50),
+        [SamplingParams(temperature=temperature, top_p=0.9)] * 3,
+    )
+    first, _, last = choose(logits, *all_params)
     logits[1, 17] = poison
-    assert choose_tokens(logits, draws).tolist() == [first, NON_FINITE, last]
-
-
-def test_each_request_gets_the_log_probabilities_that_it_asked_for(device):
-    requests = [Request(0, [1], 2, num_logprobs=count) for count in (None, 0, 2, 20)]
-    logits = (PROBABILITIES.log() + 3).expand(4, -1).to(device)
-    token_ids, scores = Sampled(requests, logits, torch.tensor([0, 2, 3, 4], device=device)).read()
-    assert token_ids == [0, 2, 3, 4]
-    assert scores[0] is None
-    assert [each.logprob for each in scores[1:]] == pytest.approx(PROBABILITIES[2:5].log().tolist(), abs=1e-5)
-    assert [len(each.top) for each in scores[1:]] == [0, 2, 11]
-    assert dict(scores[2].top) == pytest.approx({1: -1.203973, 4: -1.609438}, abs=1e-5)
+    assert choose(logits, *all_params) == [first, NON_FINITE, last]

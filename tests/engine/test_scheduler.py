@@ -1,26 +1,25 @@
-"""The scheduler against a pretend device, whose every token is a checksum of the cache that it was given."""
+"""The loop's policies, on a pretend device whose every token is a checksum of the cache that it was given."""
 
 import subprocess
 import sys
-import zlib
+from collections import Counter
 
+import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import settings
 from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from kimi_triton.engine.pages import PagePool
+from kimi_triton import SamplingParams
+from kimi_triton.engine.media import Media
+from kimi_triton.engine.messages import Prompt
 from kimi_triton.engine.request import Request
-from kimi_triton.engine.scheduler import NON_FINITE, Scheduler
+from tests.support.pretend import VOCABULARY, next_token, pretend_engine
 
 PAGE = 4
-VOCABULARY = 23
 
 
-def next_token(token_ids):
-    return zlib.crc32(bytes(token_ids)) % VOCABULARY
-
-
-def plain_reply(prompt, max_tokens, stop):
+def plain_reply(prompt, max_tokens, stop=()):
     reply = []
     while len(reply) < max_tokens and not (reply and reply[-1] in stop):
         reply.append(next_token(prompt + reply))
@@ -28,137 +27,265 @@ def plain_reply(prompt, max_tokens, stop):
 
 
 class Harness:
-    """Drives a scheduler as the engine does, one step ahead of its results."""
+    def __init__(self, num_pages=64, **options):
+        self.engine, self.devices = pretend_engine(
+            num_pages, PAGE, **{"max_num_batched_tokens": 16} | options
+        )
+        self.scheduler = self.engine.schedulers[0]
+        self.expected, self.replies, self.reasons, self.cached = {}, {}, {}, {}
 
-    def __init__(self, num_pages=64, num_rows=8, budget=16):
-        self.scheduler = Scheduler(PagePool(num_pages, PAGE), num_rows, budget)
-        self.num_rows = num_rows
-        self.cache, self.last_tokens, self.unread = {}, {}, None
-        self.replies, self.reasons = {}, {}
-
-    def add(self, prompt, max_tokens, stop=()):
+    def add(self, prompt, max_tokens, stop=(), salt=None):
         request_id = len(self.replies)
-        self.replies[request_id] = []
-        self.scheduler.add(Request(request_id, list(prompt), len(prompt) + max_tokens, frozenset(stop)))
+        self.replies[request_id], self.expected[request_id] = [], plain_reply(prompt, max_tokens, stop)
+        params = SamplingParams(max_tokens=max_tokens, stop_token_ids=list(stop))
+        self.engine.add(request_id, Prompt(prompt, cache_salt=salt), params)
         return request_id
 
+    def abort(self, request_id):
+        self.engine.abort(request_id)
+        self.reasons[request_id] = "abort"
+        del self.expected[request_id][len(self.replies[request_id]) :]
+
     def step(self):
-        step = self.scheduler.schedule()
-        writes = [(each, each.num_computed - 1, self.last_tokens[each.row]) for each in step.decodes]
-        for request, start, end in step.prefills:
-            writes += [(request, position, request.token_ids[position]) for position in range(start, end)]
-        assert len(writes) <= self.scheduler.token_budget
-        for request, position, token in writes:
-            self.cache[request.pages[position // PAGE], position % PAGE] = token
-        for request in step.sampled:
-            context = [self.cache[request.pages[i // PAGE], i % PAGE] for i in range(request.num_computed)]
-            self.last_tokens[request.row] = next_token(context)
-        unread, self.unread = self.unread, (step, [self.last_tokens[each.row] for each in step.sampled])
-        for delta in self.scheduler.record(*unread, [None] * len(unread[1])) if unread else ():
+        for delta in self.engine.step():
             assert delta.request_id not in self.reasons
             self.replies[delta.request_id] += delta.token_ids
+            self.cached[delta.request_id] = delta.num_cached_tokens
             if delta.finish_reason:
                 self.reasons[delta.request_id] = delta.finish_reason
-        self.check_ownership()
-        return step
-
-    def check_ownership(self):
-        pool, running = self.scheduler.pool, self.scheduler.running
-        owned = [page for request in self.scheduler.requests.values() for page in request.pages]
-        assert sorted(owned + pool._free) == list(range(pool.num_pages))
-        rows = [request.row for request in running]
-        assert sorted(rows + self.scheduler._free_rows) == list(range(self.num_rows))
-        assert len(running) + len(self.scheduler.waiting) == len(self.scheduler.requests)
 
     def drain(self):
-        for _ in range(2000):
-            if not self.scheduler.requests:
+        for _ in range(3000):
+            if not self.engine.busy:
+                assert self.replies == self.expected and self.reasons.keys() == self.replies.keys()
+                assert self.engine.stats.num_used_pages == 0
                 return
             self.step()
         pytest.fail("a request never finished")
 
+    def cached_tokens_of(self, prompt, **options):
+        request_id = self.add(prompt, 1, **options)
+        self.drain()
+        return self.cached[request_id]
+
 
 tokens = st.integers(0, VOCABULARY - 1)
-arrivals = st.tuples(
-    st.lists(tokens, min_size=1, max_size=12), st.integers(1, 20), st.sets(tokens, max_size=2)
-)
-events = st.lists(st.one_of(arrivals, arrivals, st.none(), st.integers(0, 9)), min_size=8, max_size=40)
+MODES = [
+    {},
+    {"compilation_config": {"cudagraph_capture_sizes": [2, 4]}},
+    {"enable_prefix_caching": False, "max_num_partial_prefills": 2},
+    {"reserve_full_output": True},
+    {"pipeline_parallel_size": 3},
+    {"data_parallel_size": 2, "compilation_config": {"cudagraph_capture_sizes": [2]}},
+    {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}},
+    {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}, "reserve_full_output": True},
+]
 
 
-@settings(max_examples=150)
-@given(events, st.integers(8, 14), st.integers(1, 6), st.integers(1, 20))
-def test_any_traffic_gives_each_request_its_plain_reply(events, num_pages, num_rows, budget):
-    harness, expected, aborted = Harness(num_pages, num_rows, budget), {}, {}
-    for event in events:
-        if isinstance(event, tuple):
-            expected[harness.add(*event)] = plain_reply(*event)
-        elif event in harness.scheduler.requests:
-            harness.scheduler.abort(event)
-            aborted[event] = len(harness.replies[event])
-        harness.step()
-    harness.drain()
-    assert harness.replies == {key: reply[: aborted.get(key)] for key, reply in expected.items()}
-    assert harness.reasons.keys() == expected.keys() - aborted.keys()
-    assert harness.scheduler.pool.num_free == num_pages
+class Traffic(RuleBasedStateMachine):
+    harness = None
+
+    @initialize(
+        pages=st.integers(10, 16),
+        rows=st.integers(1, 6),
+        budget=st.integers(3, 20),
+        mode=st.sampled_from(MODES),
+    )
+    def start(self, pages, rows, budget, mode):
+        self.harness = Harness(pages, max_num_seqs=rows, max_num_batched_tokens=budget, **mode)
+        self.budget, self.mode = budget, mode
+
+    @rule(
+        shared=st.integers(0, 12),
+        own=st.lists(tokens, min_size=1, max_size=8),
+        max_tokens=st.integers(1, 20),
+        stop=st.sets(tokens, max_size=1),
+        copies=st.integers(1, 3),
+    )
+    def arrive(self, shared, own, max_tokens, stop, copies):
+        for _ in range(copies):
+            self.harness.add([3] * shared + own, max_tokens, stop)
+
+    @precondition(lambda self: len(self.harness.replies) > len(self.harness.reasons))
+    @rule(data=st.data())
+    def abort(self, data):
+        unfinished = sorted(self.harness.replies.keys() - self.harness.reasons.keys())
+        self.harness.abort(data.draw(st.sampled_from(unfinished)))
+
+    @rule(count=st.integers(1, 8))
+    def step(self, count):
+        for _ in range(count):
+            self.harness.step()
+            self.every_page_and_row_is_accounted_for()
+
+    @invariant()
+    def every_page_and_row_is_accounted_for(self):
+        for scheduler in self.harness.engine.schedulers:
+            pool, running = scheduler.pool, scheduler.running
+            held = Counter(page for request in running for page in request.pages)
+            assert sorted([*held, *pool._blank, *pool._idle]) == list(range(pool.num_pages))
+            assert pool._holders == [held[page] for page in range(pool.num_pages)]
+            for request in running:  # only pages that are full, and so never written again, are shared
+                assert all(held[page] == 1 for page in request.pages[request.num_computed // PAGE :])
+            rows = [request.row for request in running] + scheduler._free_rows
+            assert sorted(rows) == list(range(scheduler.sizes.num_rows))
+            assert sorted(each.id for each in (*running, *scheduler.waiting)) == sorted(scheduler.requests)
+
+    def teardown(self):
+        if self.harness:
+            self.harness.drain()
+            assert all(count <= self.budget for device in self.harness.devices for count in device.num_tokens)
+            assert not (self.mode.get("reserve_full_output") and self.harness.engine.stats.num_preemptions)
+
+
+TestTraffic = Traffic.TestCase
+TestTraffic.settings = settings(max_examples=150, stateful_step_count=25)
+
+
+def prompt_of(length, seed):
+    return np.random.default_rng(seed).integers(VOCABULARY, size=length).tolist()
 
 
 def test_decodes_advance_every_step_of_a_long_prefill():
-    harness = Harness(budget=8)
+    harness = Harness(max_num_batched_tokens=8)
     harness.add([1, 2], 30)
     harness.step()
     harness.add([3] * 17, 1)
-    steps = [harness.step() for _ in range(3)]
-    assert [len(step.decodes) for step in steps] == [1, 1, 1]
+    steps = [harness.scheduler.schedule() for _ in range(3)]
     assert [chunk[1:] for step in steps for chunk in step.prefills] == [(0, 7), (7, 14), (14, 17)]
     assert [[each.id for each in step.sampled] for step in steps] == [[0], [0], [0, 1]]
 
 
+@pytest.mark.parametrize(("limit", "started"), [(1, [0, 3]), (2, [0, 1, 3])])
+def test_long_prompts_are_limited_and_a_short_one_passes_them(limit, started):
+    harness = Harness(max_num_partial_prefills=limit)
+    for seed in range(3):
+        harness.add(prompt_of(60, seed), 2)
+    harness.step()
+    short = harness.add([1, 2, 3], 2)
+    harness.step()
+    assert [request.id for request in harness.scheduler.running] == started
+    harness.drain()
+    assert next(iter(harness.reasons)) == short
+
+
+@pytest.mark.parametrize("scarce", ["tokens", "pages"])
+def test_a_stream_of_short_requests_starves_no_long_one(scarce):
+    harness = Harness(64 if scarce == "tokens" else 20)
+    harness.add([1], 9)
+    long = harness.add(prompt_of(76, 0), 1)
+    for seed in range(1, 30):
+        harness.add(prompt_of(16, seed), 1 if scarce == "tokens" else 5)
+        harness.step()
+    assert long in harness.reasons
+
+
+def test_a_step_keeps_to_its_media_budget_and_a_long_prompt_still_gets_its_turn():
+    scheduler = Harness().scheduler
+    cost = scheduler.sizes.media_budget // 2 + 1
+
+    def add(length, *starts):
+        media = tuple(Media(np.zeros((cost, 1, 1, 3), np.uint8), start, 1) for start in starts)
+        request_id = len(scheduler.requests)
+        scheduler.add(Request(request_id, [request_id] * length, length + 1, media=media))
+
+    add(20, 2, 5)
+    assert [chunk[1:] for chunk in scheduler.schedule().prefills] == [(0, 5)]
+    chunks = []
+    for _ in range(2):
+        add(2, 0)
+        chunks.append([(chunk.request.id, chunk.end) for chunk in scheduler.schedule().prefills])
+    assert chunks == [[(1, 2)], [(0, 20)]]
+
+
 def test_a_length_limit_wastes_no_step_and_a_stop_token_wastes_one():
-    reply = plain_reply([1], 3, ())
+    prompt = next([first] for first in range(99) if len(set(plain_reply([first], 3))) == 3)
+    reply = plain_reply(prompt, 3)
     for max_tokens, stop, num_steps, reason in ((3, (), 3, "length"), (9, reply[2:], 4, "stop")):
         harness = Harness()
-        harness.add([1], max_tokens, stop)
-        assert sum(bool(harness.step()) for _ in range(9)) == num_steps
-        assert (harness.replies, harness.reasons) == ({0: reply}, {0: reason})
+        harness.add(prompt, max_tokens, stop)
+        harness.drain()
+        assert (len(harness.devices[0].num_tokens), harness.reasons) == (num_steps, {0: reason})
 
 
-def test_the_newest_request_is_preempted_and_resumes():
-    harness = Harness(num_pages=6)
-    for first in (1, 2):
-        harness.add([first] * 4, 20)
-    while not harness.scheduler.num_preemptions:
+def test_the_newest_request_is_preempted_and_resumes_from_the_cache():
+    recomputed = {}
+    for caching in (False, True):
+        harness = Harness(10, enable_prefix_caching=caching)
+        for first in (1, 2):
+            harness.add([first] * 4, 20)
+        while not harness.engine.stats.num_preemptions:
+            harness.step()
+        assert [request.id for request in harness.scheduler.waiting] == [1]
+        harness.drain()
+        recomputed[caching] = harness.engine.stats.num_recomputed_tokens
+    assert recomputed == {False: 20, True: 4}  # the other request took one of its five pages
+
+
+def test_a_prompt_starts_only_when_all_of_it_and_a_reserve_fit():
+    harness = Harness(64, max_num_batched_tokens=256)  # the reserve is 8 tokens
+    harness.add([1] * 4, 100)
+    harness.add([2] * 237, 19)
+    harness.step()
+    assert len(harness.scheduler.running) == 1
+    harness = Harness(64, max_num_batched_tokens=256)
+    harness.add([1] * 4, 100)
+    harness.add([2] * 236, 19)
+    harness.step()
+    assert len(harness.scheduler.running) == 2
+
+
+def test_whole_pages_of_prompts_and_replies_are_reused_under_the_same_salt():
+    harness, prompt = Harness(), prompt_of(12, 0)
+    harness.add(prompt, 9)
+    harness.drain()
+    assert harness.cached_tokens_of(prompt) == 8  # the last token's logits are needed
+    assert harness.cached_tokens_of(prompt + harness.replies[0] + [1]) == 20
+    assert harness.cached_tokens_of([prompt[0] ^ 1, *prompt[1:]]) == 0
+    salts = ["a", "a", "b", "", "None", "\ud800"]
+    assert [harness.cached_tokens_of(prompt, salt=salt) for salt in salts] == [0, 8, 0, 0, 0, 0]
+    assert Harness(enable_prefix_caching=False).cached_tokens_of(prompt) == 0
+
+
+def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
+    harness, (old, used, new) = Harness(8), (prompt_of(13, seed) for seed in range(3))
+    assert [harness.cached_tokens_of(each) for each in (used, old, used)] == [0, 0, 12]
+    harness.cached_tokens_of(new)
+    assert [harness.cached_tokens_of(each) for each in (used, old)] == [12, 4]
+
+
+def test_requests_that_arrive_together_compute_their_prompt_once():
+    harness = Harness(max_num_batched_tokens=64)
+    for _ in range(3):
+        harness.add(prompt_of(17, 0), 1)
+    harness.drain()
+    assert harness.devices[0].num_tokens == [17 + 1 + 1]
+
+
+def test_a_conversation_returns_to_its_replica_and_new_ones_spread():
+    harness, prompts = Harness(128, data_parallel_size=2), [prompt_of(300, seed) for seed in range(2)]
+    for prompt in prompts:
+        harness.add(prompt, 1)
+    assert [len(each.requests) for each in harness.engine.schedulers] == [1, 1]
+    harness.drain()
+    assert [harness.cached_tokens_of([*prompt, 1]) for prompt in reversed(prompts)] == [300, 300]
+
+
+def test_a_pipeline_has_a_step_in_flight_for_each_stage():
+    harness = Harness(pipeline_parallel_size=3)
+    for first in range(6):
+        harness.add([first], 30)
+    for _ in range(20):
         harness.step()
-    assert [request.id for request in harness.scheduler.waiting] == [1]
-    harness.drain()
-    assert harness.scheduler.num_preemptions == 1
-    assert harness.replies == {0: plain_reply([1] * 4, 20, ()), 1: plain_reply([2] * 4, 20, ())}
-
-
-def test_a_prompt_starts_only_when_all_of_it_fits():
-    harness = Harness(num_pages=8, budget=4)
-    harness.add([1] * 4, 6)
-    harness.add([2] * 28, 1)
-    while 0 not in harness.reasons:
-        assert all(chunk.request.id == 0 for chunk in harness.step().prefills)
-    harness.drain()
-    assert harness.scheduler.num_preemptions == 0
-
-
-def test_non_finite_logits_end_one_request():
-    scheduler = Scheduler(PagePool(8, PAGE), 2, 16)
-    for request_id in range(2):
-        scheduler.add(Request(request_id, [1], 5))
-    failed, fine = scheduler.record(scheduler.schedule(), [NON_FINITE, 7], [None, None])
-    assert (failed.finish_reason, failed.token_ids) == ("error", [])
-    assert (fine.finish_reason, fine.token_ids) == (None, [7])
-    assert scheduler.pool.num_free == 7
+    assert harness.devices[0].num_tokens[-6:] == [2] * 6
+    assert len(harness.engine._unread) == 2  # the third was launched, and then the oldest read
 
 
 def test_an_id_in_use_is_refused():
-    scheduler = Scheduler(PagePool(8, PAGE), 2, 16)
-    scheduler.add(Request(0, [1], 5))
+    harness = Harness()
+    harness.add([1], 5)
     with pytest.raises(ValueError, match="already"):
-        scheduler.add(Request(0, [1], 5))
+        harness.engine.add(0, Prompt([1]), SamplingParams())
 
 
 def test_the_package_the_scheduler_and_the_client_import_no_torch():

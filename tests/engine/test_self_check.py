@@ -65,6 +65,6 @@ def test_a_kernel_that_cannot_run_is_named_and_the_twins_still_serve(triton_ops,
 
 def test_a_sampler_that_differs_on_the_device_is_refused(device, monkeypatch):
     results = iter([torch.arange(8), torch.zeros(8)])
-    monkeypatch.setattr(self_check, "choose_tokens", lambda logits, draws: next(results))
+    monkeypatch.setattr(self_check, "draw", lambda *_: next(results))
     with pytest.raises(StartupError, match="sampler draws other tokens"):
         self_check.check_sampler(device)

@@ -1,0 +1,98 @@
+"""The real loop, scheduler and batch builder on a pretend device, for tests and for benchmarks of the host."""
+
+import zlib
+from collections import deque
+from contextlib import nullcontext
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+
+from kimi_triton.engine import loop
+from kimi_triton.engine.sizes import graph_sizes, plan_sizes
+from kimi_triton.settings import Settings
+from tests.support.checkpoints import EXAMPLE_CONFIGS
+
+VOCABULARY = 7  # so small that n-gram drafts are sometimes right
+
+
+def next_token(token_ids):
+    return zlib.crc32(bytes(list(token_ids))) % VOCABULARY
+
+
+class IdleDevice:
+    """Computes nothing, and draws the token 1."""
+
+    def __init__(self, sizes):
+        self.sizes = sizes
+
+    def run(self, arrays):
+        draws = len(arrays["sampled_rows"]) + len(arrays["decode_rows"]) * (arrays["decode_width"][0] - 1)
+        return {"token_ids": np.ones(draws, np.int32)}
+
+
+class ChecksumDevice:
+    """Caches token ids, and draws a checksum of what it finds in a request's pages: any wrong slot shows."""
+
+    def __init__(self, sizes):
+        self.sizes = sizes
+        self.cache = np.full((sizes.num_pages, sizes.page_size), 255)
+        self.pages = np.zeros((sizes.num_rows + 1, sizes.table_width), int)
+        self.last_tokens = np.zeros(sizes.num_rows + 1, int)
+        self.num_tokens = []  # of each step
+
+    def run(self, arrays):
+        if "new_pages" in arrays:
+            self.pages.put(arrays["new_page_places"], arrays["new_pages"])
+        token_ids, slots, rows = arrays["token_ids"].copy(), arrays["slots"], arrays["decode_rows"]
+        if self.sizes.overlap:
+            token_ids[: len(rows)] = self.last_tokens[rows]
+        live = slots >= 0
+        assert len(set(slots[live])) == live.sum(), "two tokens were written to one slot"
+        self.cache.put(slots[live], token_ids[live])
+        self.num_tokens.append(live.sum())
+        prefill_lengths = np.diff(arrays.get("query_starts", [0]))
+        row_of = [
+            *rows.repeat(arrays["decode_width"][0]),
+            *np.repeat(arrays.get("prefill_rows", []), prefill_lengths),
+        ]
+        drawn = [
+            next_token(self.cache[self.pages[row_of[index]]].ravel()[: arrays["positions"][index] + 1])
+            for index in arrays.get("sampled_tokens", np.flatnonzero(live))
+        ]
+        if self.sizes.overlap:
+            self.last_tokens[arrays["sampled_rows"]] = drawn
+        return {"token_ids": np.array(drawn)}
+
+
+class PretendRanks:
+    naming_a_lost_rank = nullcontext
+
+    def __init__(self, sizes, devices):
+        self.runner, self.devices, self._unread = SimpleNamespace(sizes=sizes), devices, deque()
+
+    def forward(self, inputs):
+        self._unread.append([device.run(arrays) for device, arrays in zip(self.devices, inputs, strict=True)])
+
+    def sample(self, rules):
+        pass
+
+    def read(self):
+        return self._unread.popleft()
+
+
+def pretend_engine(num_pages, page_size, device=ChecksumDevice, **settings):
+    """Return the engine, and each replica's device."""
+    settings = Settings(str(EXAMPLE_CONFIGS / "kimi-k2.5"), **settings)
+    sizes = plan_sizes(settings, loop.read_config(settings))
+    sizes = replace(
+        sizes,
+        num_pages=num_pages,
+        page_size=page_size,
+        max_len=min(sizes.max_len, num_pages * page_size),
+        graph_sizes=graph_sizes(settings, sizes.num_rows, "cpu", "torch"),
+    )
+    devices = [device(sizes) for _ in range(settings.data_parallel_size)]
+    with mock.patch.object(loop, "Ranks", lambda *_: PretendRanks(sizes, devices)):
+        return loop.Engine(settings), devices
