@@ -14,6 +14,7 @@ from kimi_kernels.records import DecodePlan
 from kimi_kernels.reference.rope import rotate_pairs
 
 MOST_SCORES = 1 << 25  # fp32 scores held at once; longer sequences are taken a few queries at a time
+MOST_PADDED_KEYS = 4096  # gathered at once for several decoding requests
 
 
 def flash_attention(
@@ -74,14 +75,13 @@ def mla_decode(query: Tensor, cache: Tensor, plan: DecodePlan, scale: float, val
     Every request brings tokens / requests queries, which are its last cached tokens, and attends causally.
     value_up is [heads, value width, latent], and may be a view.
     """
-    latent = _decode(query, cache, plan, scale, slice(None), slice(value_up.shape[2]))
+    latent = _decode(query, cache, plan, scale, value_up.shape[2])
     return torch.einsum("thl,hvl->thv", latent, value_up).contiguous()
 
 
 def gqa_decode(query: Tensor, cache: Tensor, plan: DecodePlan, scale: float) -> Tensor:
     """As `mla_decode`, for query [tokens, heads, width] and a cache of keys and values."""
-    width = query.shape[2]
-    return _decode(query, cache, plan, scale, slice(width), slice(width, None))
+    return _decode(query, cache, plan, scale, query.shape[2])
 
 
 def gqa_prefill(
@@ -90,9 +90,9 @@ def gqa_prefill(
     """Causal attention over the cache, for packed queries that are the last of each request's `lengths`."""
     width = query.shape[2]
     out = query.new_empty(query.shape)
-    for pages, length, rows in zip(page_table, lengths.tolist(), _spans(query_starts), strict=True):
-        cached = _cached_rows(cache, pages, length)
-        out[rows] = _attend(query[rows], cached[..., :width], cached[..., width:], scale, causal=True)[0]
+    for index, rows in enumerate(_spans(query_starts)):
+        one = slice(index, index + 1)
+        out[rows] = _attend_paged(query[None, rows], cache, page_table[one], lengths[one], scale, width)[0]
     return out
 
 
@@ -100,20 +100,56 @@ def _spans(starts: Tensor) -> list[slice]:
     return [slice(start, end) for start, end in pairwise(starts.tolist())]
 
 
-def _cached_rows(cache: Tensor, pages: Tensor, length: int) -> Tensor:
-    """One request's [length, kv heads, width]."""
-    return cache[pages[: -(-length // cache.shape[2])]].transpose(1, 2).flatten(0, 1)[:length]
-
-
-def _decode(
-    query: Tensor, cache: Tensor, plan: DecodePlan, scale: float, keys: slice, values: slice
-) -> Tensor:
-    outputs = []
+def _decode(query: Tensor, cache: Tensor, plan: DecodePlan, scale: float, value_width: int) -> Tensor:
+    """Neighbouring requests are taken together, as long as padding them to the longest costs little."""
     by_request = query.unflatten(0, (len(plan.lengths), -1))
-    for rows, pages, length in zip(by_request, plan.page_table, plan.lengths.tolist(), strict=True):
-        cached = _cached_rows(cache, pages, length)
-        outputs.append(_attend(rows, cached[..., keys], cached[..., values], scale, causal=True)[0])
-    return torch.cat(outputs)
+    starts, longest = [0], 0
+    for index, length in enumerate(plan.lengths.tolist()):
+        longest = max(longest, length)
+        if index > starts[-1] and (index + 1 - starts[-1]) * longest > MOST_PADDED_KEYS:
+            starts.append(index)
+            longest = length
+    runs = (slice(*run) for run in pairwise([*starts, len(by_request)]))
+    outputs = [
+        _attend_paged(by_request[run], cache, plan.page_table[run], plan.lengths[run], scale, value_width)
+        for run in runs
+    ]
+    return torch.cat(outputs).flatten(0, 1)
+
+
+def _cached_rows(cache: Tensor, page_table: Tensor, lengths: Tensor) -> Tensor:
+    """fp32 [requests, kv heads, longest, width]. A shorter request repeats its last row, never an unused slot."""
+    _, kv_heads, page_size, width = cache.shape
+    positions = torch.arange(max(1, int(lengths.max())), device=cache.device)
+    positions = torch.minimum(positions, lengths[:, None] - 1).clamp_(min=0)
+    pages = page_table.gather(1, positions // page_size) * (lengths[:, None] > 0)
+    heads = pages.long()[:, None] * kv_heads + torch.arange(kv_heads, device=cache.device)[:, None]
+    rows = heads * page_size + positions[:, None] % page_size
+    return cache.view(-1, width).index_select(0, rows.flatten()).view(*rows.shape, width).float()
+
+
+def _attend_paged(
+    query: Tensor, cache: Tensor, page_table: Tensor, lengths: Tensor, scale: float, value_width: int
+) -> Tensor:
+    """Causal attention in fp32 for [requests, queries, heads, width], which are each request's last tokens."""
+    cached, (_, num_queries, heads, width) = _cached_rows(cache, page_table, lengths), query.shape
+    # A GQA row is a key and then a value. An MLA row is all key, and begins with its value.
+    key, value = (
+        cached[..., :width],
+        cached[..., width:] if width < cached.shape[3] else cached[..., :value_width],
+    )
+    num_visible = lengths[:, None] + torch.arange(1 - num_queries, 1, device=query.device)
+    grouped = (
+        (query.float() * scale).unflatten(2, (cached.shape[1], -1)).transpose(1, 2)
+    )  # [r, kv, q, group, w]
+    step = max(1, MOST_SCORES // (len(query) * heads * cached.shape[2]))
+    outputs = []
+    for rows, visible in zip(grouped.split(step, 2), num_visible.split(step, 1), strict=True):
+        hidden = torch.arange(cached.shape[2], device=query.device) >= visible[:, None, :, None, None]
+        scores = (rows.flatten(2, 3) @ key.mT).view(*rows.shape[:4], -1).masked_fill_(hidden, -torch.inf)
+        outputs.append((scores.softmax(-1).flatten(2, 3) @ value).view(*rows.shape[:4], -1))
+    out = torch.cat(outputs, 2).transpose(1, 2).flatten(2, 3)
+    return out.masked_fill_(num_visible[:, :, None, None] <= 0, 0.0).to(query.dtype)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool) -> tuple[Tensor, Tensor]:
