@@ -49,10 +49,10 @@ def _read_model(root: Section, folder: Path) -> ModelConfig:
     vocab_size, max_positions = text.integer("vocab_size"), text.integer("max_position_embeddings")
     attention: MLAConfig | GQAConfig
     if text_type in MLA_TYPES:
-        attention, rope = _read_mla(text, max_positions)
+        attention, rope = read_mla(text, max_positions)
         moe = _read_deepseek_moe(text, num_layers)
     else:
-        attention, rope = _read_gqa(text, max_positions, head_norms=text_type != "llama")
+        attention, rope = read_gqa(text, max_positions, head_norms=text_type != "llama")
         moe = _read_qwen_moe(text, num_layers) if text_type == "qwen3_moe" else None
 
     eos_ids = [each for section in (generation, root, text) for each in section.indices("eos_token_id")]
@@ -125,7 +125,7 @@ def _rotary_width(text: Section, key: str, default: int | None = None) -> int:
     return width
 
 
-def _read_mla(text: Section, max_positions: int) -> tuple[MLAConfig, RopeConfig]:
+def read_mla(text: Section, max_positions: int) -> tuple[MLAConfig, RopeConfig]:
     text.choice("rope_interleave", True)
     nope_width = text.integer("qk_nope_head_dim")
     rope = read_rope(text, _rotary_width(text, "qk_rope_head_dim"), max_positions)
@@ -142,7 +142,7 @@ def _read_mla(text: Section, max_positions: int) -> tuple[MLAConfig, RopeConfig]
     return attention, rope
 
 
-def _read_gqa(text: Section, max_positions: int, head_norms: bool) -> tuple[GQAConfig, RopeConfig]:
+def read_gqa(text: Section, max_positions: int, head_norms: bool) -> tuple[GQAConfig, RopeConfig]:
     text.choice("rope_interleaved", False)
     text.choice("use_sliding_window", False)
     kinds = text.values["layer_types"] if "layer_types" in text else []

@@ -37,6 +37,14 @@ class MediaRows:
 
 
 @dataclass(frozen=True)
+class Taps:
+    """Where a forward pass leaves copies of its residual stream, for a draft model."""
+
+    depths: tuple[int, ...]  # layers passed: 0 is the embeddings
+    states: Tensor  # [most tokens, depths, hidden]; the address is fixed, so graphs can write it
+
+
+@dataclass(frozen=True)
 class Batch:
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]

@@ -13,7 +13,7 @@ from kimi_kernels import Backend
 from kimi_triton.collectives import Exchange, Groups
 from kimi_triton.config import MLAConfig, ModelConfig
 from kimi_triton.model.attention import GroupedAttention, LatentAttention
-from kimi_triton.model.batch import Batch
+from kimi_triton.model.batch import Batch, Taps
 from kimi_triton.model.feed_forward import MLP, MoE
 from kimi_triton.model.layers import Placement, RMSNorm, Weight
 from kimi_triton.model.rotary import text_table
@@ -54,10 +54,13 @@ class DecoderLayer(nn.Module):
         return ranks.reduce(self.mlp(ranks.gather(x), batch)), residual
 
 
-class Model(nn.Module):
-    """One rank's part of a model, with unfilled parameters. `kimi_triton.checkpoint.load_model` fills them."""
+class Decoder(nn.Module):
+    """What a model and its draft have in common: a cache, a rotary table, and a vocabulary cut among ranks."""
 
     rotary: Tensor
+    layers: nn.ModuleDict
+    embed_tokens: Weight
+    lm_head: Weight
 
     def __init__(
         self,
@@ -65,22 +68,11 @@ class Model(nn.Module):
         ops: Backend,
         dtype: torch.dtype,
         device: torch.device | str,
-        groups: Groups | None = None,
+        groups: Groups | None,
     ) -> None:
         super().__init__()
         self.config, self.ops, self.dtype, self.device = config, ops, dtype, torch.device(device)
         self.groups = groups or Groups.unconnected(config.split)
-        place, hidden = Placement(ops, dtype, self.device, self.groups), config.hidden_size
-        first, last, tied = config.split.is_first_stage, config.split.is_last_stage, config.tied_embeddings
-        if first or (last and tied):
-            self.embed_tokens = Weight(place, config.vocab_rows, hidden)
-        self.layers = nn.ModuleDict({str(at): DecoderLayer(place, config, at) for at in config.own_layers})
-        if last:
-            self.norm = RMSNorm(place, hidden, config.norm_eps)
-            self.lm_head = self.embed_tokens if tied else Weight(place, config.vocab_rows, hidden)
-        if first and config.vision:
-            self.vision_tower = VisionTower(place, config.vision)
-            self.mm_projector = Projector(place, config.vision, hidden)
         self.register_buffer("rotary", text_table(config.rope, config.max_positions, self.device))
 
     @property
@@ -101,21 +93,6 @@ class Model(nn.Module):
         """One page of one layer's cache."""
         return math.prod(self.cache_shape(1, page_size)) * self.dtype.itemsize
 
-    def exchange(self, batch: Batch) -> Exchange:
-        by_sequence = self.config.split.by_sequence and batch.prefills is not None
-        return Exchange(self.groups.tensor, len(batch.token_ids), by_sequence)
-
-    def forward(self, batch: Batch, caches: Sequence[Tensor], stream: Tensor | None = None) -> Tensor:
-        """Cache the batch's tokens, and return their [tokens, hidden] states after the final norm.
-
-        Any stage but the last returns the residual stream instead, which the next takes as `stream`.
-        """
-        ranks = self.exchange(batch)
-        x, residual = ranks.reduce(self.embed(batch)) if stream is None else stream, None
-        for layer, cache in zip(self.layers.values(), caches, strict=True):
-            x, residual = layer(x, residual, batch, cache, self.rotary, ranks)
-        return ranks.gather(self.norm(x, residual)[0]) if self.config.split.is_last_stage else x + residual
-
     def embed(self, batch: Batch) -> Tensor:
         """This rank's term of the embeddings: zero for a token whose row another rank holds."""
         group, table, ids = self.groups.tensor, self.embed_tokens.weight, batch.token_ids
@@ -132,6 +109,56 @@ class Model(nn.Module):
         group = self.groups.tensor
         by_rank = group.concatenate(F.linear(hidden, self.lm_head.weight)).unflatten(0, (group.size, -1))
         return by_rank.transpose(0, 1).flatten(1)[:, : self.config.vocab_size].float()
+
+
+class Model(Decoder):
+    """One rank's part of a model, with unfilled parameters. `kimi_triton.checkpoint.load_model` fills them."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        ops: Backend,
+        dtype: torch.dtype,
+        device: torch.device | str,
+        groups: Groups | None = None,
+    ) -> None:
+        super().__init__(config, ops, dtype, device, groups)
+        place, hidden = Placement(ops, dtype, self.device, self.groups), config.hidden_size
+        first, last, tied = config.split.is_first_stage, config.split.is_last_stage, config.tied_embeddings
+        if first or (last and tied):
+            self.embed_tokens = Weight(place, config.vocab_rows, hidden)
+        self.layers = nn.ModuleDict({str(at): DecoderLayer(place, config, at) for at in config.own_layers})
+        if last:
+            self.norm = RMSNorm(place, hidden, config.norm_eps)
+            self.lm_head = self.embed_tokens if tied else Weight(place, config.vocab_rows, hidden)
+        if first and config.vision:
+            self.vision_tower = VisionTower(place, config.vision)
+            self.mm_projector = Projector(place, config.vision, hidden)
+
+    def exchange(self, batch: Batch) -> Exchange:
+        by_sequence = self.config.split.by_sequence and batch.prefills is not None
+        return Exchange(self.groups.tensor, len(batch.token_ids), by_sequence)
+
+    def forward(
+        self, batch: Batch, caches: Sequence[Tensor], stream: Tensor | None = None, taps: Taps | None = None
+    ) -> Tensor:
+        """Cache the batch's tokens, and return their [tokens, hidden] states after the final norm.
+
+        Any stage but the last returns the residual stream instead, which the next takes as `stream`.
+        """
+        ranks = self.exchange(batch)
+        x, residual = ranks.reduce(self.embed(batch)) if stream is None else stream, None
+
+        def tap(depth: int) -> None:
+            if taps and depth in taps.depths:
+                whole = ranks.gather(x if residual is None else x + residual)
+                taps.states[: len(whole), taps.depths.index(depth)] = whole
+
+        tap(0)
+        for depth, (layer, cache) in enumerate(zip(self.layers.values(), caches, strict=True), 1):
+            x, residual = layer(x, residual, batch, cache, self.rotary, ranks)
+            tap(depth)
+        return ranks.gather(self.norm(x, residual)[0]) if self.config.split.is_last_stage else x + residual
 
     def encode_media(self, clips: Sequence[np.ndarray]) -> list[Tensor]:
         """Each clip's [tokens, hidden] embeddings."""
