@@ -33,6 +33,7 @@ FORMS = {
     "mp4": {},
     "mp4 for streaming": {"movflags": "frag_keyframe+empty_moov"},
     "mov": {"container": "mov", "codec": "mpeg4"},
+    "iphone": {"container": "mov", "codec": "libx265", "pixels": "yuv420p10le"},
     "webm": {"container": "webm", "codec": "libvpx"},
     "webm with no length or count": {"container": "webm", "codec": "libvpx", "live": "1"},
     "mkv": {"container": "matroska"},
@@ -108,6 +109,26 @@ def test_rotation_is_applied(turns, mirrored):
     )
     (clip,) = load(make_loader(), video_part(data))
     assert clip.size == (48, 80) and np.abs(clip.frames - upright.astype(int)).mean() < 4
+
+
+def test_a_recording_may_change_size():
+    file = io.BytesIO()
+    with av.open(file, "w", format="webm") as output:
+        stream = output.add_stream("libvpx", rate=2, width=80, height=32)
+        for index, (height, width) in enumerate([(32, 80), (64, 160), (16, 40)]):
+            coder = av.CodecContext.create("libvpx", "w")
+            coder.width, coder.height, coder.pix_fmt, coder.time_base = (
+                width,
+                height,
+                "yuv420p",
+                Fraction(1, 2),
+            )
+            frame = av.VideoFrame.from_ndarray(numbered(index + 3, height, width), "rgb24")
+            frame.pts = index
+            for packet in coder.encode(frame) + coder.encode(None):
+                packet.stream = stream
+                output.mux(packet)
+    assert watch(file.getvalue())[1] == [[3, 4, 5]]
 
 
 def test_the_stated_colour_space_is_used():
