@@ -9,6 +9,10 @@ from torch import Tensor
 
 from kimi_triton.config import Split
 
+# torch 2.13 renamed these two, and warns about the old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 @dataclass(frozen=True)
 class Group:
@@ -32,7 +36,7 @@ class Group:
         if self.handle is None:
             return x.repeat(self.size, 1)
         joined = x.new_empty(self.size * len(x), x.shape[1])
-        dist.all_gather_into_tensor(joined, x, group=self.handle)
+        _all_gather(joined, x, group=self.handle)
         return joined
 
     def sum_share(self, x: Tensor) -> Tensor:
@@ -42,7 +46,7 @@ class Group:
         if self.handle is None:
             return x[:rows]
         share = x.new_empty(rows, x.shape[1])
-        dist.reduce_scatter_tensor(share, x, group=self.handle)
+        _reduce_scatter(share, x, group=self.handle)
         return share
 
     def broadcast(self, x: Tensor) -> Tensor:

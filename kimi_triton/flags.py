@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,6 +49,13 @@ def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"must be an integer of at least 0, not {text!r}")
     return int(text)
+
+
+def _gibibytes(text: str) -> int:
+    """In bytes. Vendors write GB for the same unit."""
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:gi?b?)?", text.lower())) or not float(found[1]):
+        raise argparse.ArgumentTypeError(f"must be a size in GiB, such as 64 or 140.4, not {text!r}")
+    return int(float(found[1]) * 2**30)
 
 
 def _key(text: str) -> str:
@@ -114,6 +122,8 @@ def build_parser() -> argparse.ArgumentParser:
         help="chat_template_kwargs for requests that do not set them",
     )
     add("--disable-log-stats", action="store_true", help="do not log throughput")
+    add("--dry-run", action="store_true", help="print what each rank would hold, from config.json alone")
+    add("--device-memory", type=_gibibytes, metavar="GIB", help="one device's memory, for --dry-run")
     Settings.add_arguments(parser)
 
     for flag, (takes_value, _) in NO_ACTION.items():
@@ -125,7 +135,10 @@ def build_parser() -> argparse.ArgumentParser:
 
 def parse_flags(words: Sequence[str]) -> argparse.Namespace:
     """`notes` has a line for each flag that needs no action."""
-    arguments = build_parser().parse_args(_respell(words))
+    parser = build_parser()
+    arguments = parser.parse_args(_respell(words))
+    if arguments.device_memory and not arguments.dry_run:
+        parser.error("--device-memory is for --dry-run; --gpu-memory-utilization limits a real start")
     if not arguments.api_key:
         arguments.api_key = list(filter(None, [os.environ.get("VLLM_API_KEY", "").strip()]))
     return arguments

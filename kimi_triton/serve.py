@@ -9,9 +9,11 @@ import socket
 import sys
 from contextlib import closing
 
+from kimi_triton.config.split import torchrun_rank
 from kimi_triton.errors import StartupError
 from kimi_triton.flags import parse_flags
 from kimi_triton.settings import Settings
+from kimi_triton.torch_import import import_torch
 
 
 def reserve_port(host: str, port: int) -> socket.socket:
@@ -59,7 +61,7 @@ def serve(settings: Settings, listener: socket.socket, arguments: argparse.Names
 
     # The small files come first, so that a fault in them is reported before the long load.
     folder = resolve_model(settings.model, weights=False)
-    renderer = load_renderer(folder, load_model_config(folder, settings.hf_overrides))
+    renderer = load_renderer(folder, load_model_config(folder, settings.hf_overrides), settings)
     names = arguments.served_model_name or [settings.model]
     with closing(EngineClient(settings)) as engine:
         service = Service(
@@ -99,8 +101,18 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
         settings = Settings.from_arguments(arguments)
-        with reserve_port(arguments.host, arguments.port) as listener:
-            serve(settings, listener, arguments)
+        if arguments.dry_run:
+            import_torch()
+            from kimi_triton.engine.dry_run import print_plan
+
+            print_plan(settings, arguments.device_memory)
+        elif rank := torchrun_rank():
+            from kimi_triton.engine.follower import follow
+
+            follow(settings, rank)
+        else:
+            with reserve_port(arguments.host, arguments.port) as listener:
+                serve(settings, listener, arguments)
     except StartupError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -1,5 +1,6 @@
 """How a model is divided among processes, and which of them this one is."""
 
+import os
 from dataclasses import dataclass, replace
 
 
@@ -43,6 +44,13 @@ class Split:
 
     def every_rank(self) -> list["Split"]:
         return [replace(self, rank=rank) for rank in range(self.size)]
+
+
+def torchrun_rank() -> int | None:
+    """This process's rank, if torchrun started it as one of several."""
+    return (
+        int(os.environ["RANK"]) if "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1 else None
+    )
 
 
 def share_of(count: int, index: int, parts: int) -> range:

@@ -15,8 +15,9 @@ from queue import SimpleQueue
 
 import numpy as np
 
+from kimi_triton.config.split import torchrun_rank
 from kimi_triton.engine.results import Arrays
-from kimi_triton.engine.world import World, under_torchrun
+from kimi_triton.engine.world import World
 from kimi_triton.settings import Settings
 
 OnFailure = Callable[[str], None]
@@ -35,7 +36,7 @@ class Followers:
         # Linux kills a rank when the thread that started it ends, so that thread lives as long as this does.
         self._starter = ThreadPoolExecutor(1)
         meeting_file = None
-        if not under_torchrun():
+        if torchrun_rank() is None:
             meeting_file = os.path.join(self._folder.name, "ranks")
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # one machine needs no open port
                 os.environ.setdefault(name, LOOPBACK)

@@ -24,10 +24,6 @@ PATIENCE = timedelta(minutes=10)
 IDLE_PATIENCE = timedelta(days=3650)  # a message may be as long in coming as a request is
 
 
-def under_torchrun() -> bool:
-    return "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
-
-
 class World:
     def __init__(self, split: Split, meeting_file: str | None) -> None:
         """The ranks of one machine meet through a file. Without one, torchrun's variables say where."""

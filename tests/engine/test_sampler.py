@@ -78,7 +78,7 @@ def test_draws_follow_their_weights(device, varied):
 )
 def test_the_distribution_is_that_of_transformers(device, drawn_from, rules):
     logits = random_logits(device, 1, 5000)
-    context = logits[0].topk(3).indices.tolist() + [int(logits.argmin())]
+    context = [*logits[0].topk(3).indices.tolist(), int(logits.argmin())]
     choose(logits, SamplingParams(**rules), prompt=context[:2], reply=context[1:])
     expected = logits.cpu().clone()
     for name, processor in {

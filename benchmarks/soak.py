@@ -1,0 +1,79 @@
+"""2,000 mixed requests to a real server on a small cache, a fifth of them dropped midway.
+
+Run as `python -m benchmarks.soak`. Exits non-zero if a request is lost, a page is not returned, or memory grows.
+"""
+
+import json
+import random
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import httpx
+import psutil
+
+from tests.support.server import MINI_KIMI, colour_question, read_metrics, run_server, wait_until
+
+REQUESTS, AT_ONCE, READINGS = 2000, 32, 5
+MOST_GROWTH = 1.05  # from the first reading, by which time every buffer and cache has been used
+SETTINGS = ("--block-size", 16, "--num-gpu-blocks-override", 96, "--max-num-batched-tokens", 128)
+
+
+def make_request(seed: int) -> tuple[str, dict[str, Any]]:
+    chance = random.Random(seed)
+    body: dict[str, Any] = {
+        "model": "soak",
+        "max_tokens": chance.randint(8, 96),
+        "ignore_eos": True,
+        "seed": seed,
+    }
+    body |= chance.choice([{"temperature": 0}, {"top_p": 0.9}, {"top_k": 5, "n": 2}, {"presence_penalty": 1}])
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    if seed % 4 == 0:
+        size = 28 * chance.randint(1, 4), 28 * chance.randint(1, 4)
+        return "chat/completions", body | {"messages": colour_question(chance.choice(["red", "blue"]), size)}
+    shared = [chance.randrange(4)] * chance.choice([0, 64, 160])
+    return "completions", body | {"prompt": shared + chance.choices(range(256), k=chance.randint(1, 200))}
+
+
+def send(client: httpx.Client, seed: int) -> str:
+    path, body = make_request(seed)
+    with client.stream("POST", f"/v1/{path}", json=body) as response:
+        events = (line.removeprefix("data: ") for line in response.iter_lines() if line.startswith("data: "))
+        if seed % 5 == 0:
+            return "dropped" if response.is_success and next(events) else "lost"
+        *_, usage, end = ["{}", "", *events]
+    expected = body["max_tokens"] * body.get("n", 1)
+    is_whole = end == "[DONE]" and (json.loads(usage).get("usage") or {}).get("completion_tokens") == expected
+    return "finished" if is_whole else "lost"
+
+
+def main() -> None:
+    outcomes: Counter[str] = Counter()
+    memory = []
+    with (
+        run_server(MINI_KIMI, "--served-model-name", "soak", *SETTINGS) as server,
+        httpx.Client(base_url=server.url, timeout=600) as client,
+        ThreadPoolExecutor(AT_ONCE) as pool,
+    ):
+        front = psutil.Process(server.process.pid)
+        for first in range(0, REQUESTS, REQUESTS // READINGS):
+            outcomes.update(
+                pool.map(lambda seed: send(client, seed), range(first, first + REQUESTS // READINGS))
+            )
+            memory.append(sum(each.memory_info().rss for each in (front, *front.children())) / 2**20)
+        wait_until(lambda: not read_metrics(server.url)["vllm:num_requests_running"])
+        metrics = read_metrics(server.url)
+    in_use = metrics["vllm:kv_cache_usage_perc"]
+    print(
+        f"{dict(outcomes)}; {metrics['vllm:num_preemptions_total']:.0f} preemptions; cache in use: {in_use:.0%}"
+    )
+    print(
+        f"Memory after each {REQUESTS // READINGS} requests, MiB: {', '.join(f'{each:.0f}' for each in memory)}"
+    )
+    sys.exit(bool(outcomes["lost"] or in_use or memory[-1] > MOST_GROWTH * memory[0]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""What each rank would hold, worked out from config.json on the meta device."""
+
+from dataclasses import dataclass
+
+import torch
+
+from kimi_kernels import load_backend
+from kimi_triton.engine.memory import GIB, count_pages
+from kimi_triton.engine.sizes import graph_sizes, plan_sizes
+from kimi_triton.engine.startup import read_config
+from kimi_triton.errors import StartupError
+from kimi_triton.model import Model
+from kimi_triton.settings import Settings
+
+# For the largest step, the graphs and the driver. A real start measures these on the device.
+WORKSPACE_ALLOWANCE = 4 * GIB
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    layers: range
+    experts: range
+    weight_bytes: int
+    page_bytes: int  # over all of its layers
+
+
+def plan_rank(settings: Settings, rank: int) -> RankPlan:
+    config = read_config(settings, rank)
+    dtype = getattr(torch, config.dtype if settings.dtype_name == "auto" else settings.dtype_name)
+    model = Model(config, load_backend("torch", "cpu"), dtype, "meta")
+    page_bytes = len(model.layers) * model.page_bytes(settings.block_size)
+    return RankPlan(config.own_layers, config.own_experts, model.num_bytes, page_bytes)
+
+
+def print_plan(settings: Settings, device_bytes: int | None) -> None:
+    """Raises `StartupError`, after the table, if the model would not start on such devices."""
+    sizes = plan_sizes(settings, read_config(settings))
+    graph_sizes(settings, sizes.num_rows, "cuda", "triton")  # refuses what a real start would
+    plans = [plan_rank(settings, rank) for rank in range(settings.split.size)]
+    usable = int((device_bytes or 0) * settings.gpu_memory_utilization) - WORKSPACE_ALLOWANCE
+    spare = [max(0, usable - plan.weight_bytes) for plan in plans]
+
+    print(
+        f"{'Rank':>4}{'Layers':>9}{'Experts':>10}{'Weights, GiB':>14}{'Cache, KiB/token':>18}{'Cache, tokens':>15}"
+    )
+    for rank, (plan, free) in enumerate(zip(plans, spare, strict=True)):
+        layers, experts = (f"{run[0]}-{run[-1]}" if run else "none" for run in (plan.layers, plan.experts))
+        capacity = f"{free // plan.page_bytes * sizes.page_size:,}" if device_bytes else "?"
+        per_token = plan.page_bytes / sizes.page_size / 1024
+        print(
+            f"{rank:>4}{layers:>9}{experts:>10}{plan.weight_bytes / GIB:>14.2f}{per_token:>18.1f}{capacity:>15}"
+        )
+    if device_bytes is None:
+        print("Add --device-memory GIB for the cache's capacity and the longest context.")
+        return
+
+    allowance = f"{WORKSPACE_ALLOWANCE / GIB:g} GiB for the largest step, the graphs and the driver"
+    if not all(spare):
+        least = (
+            max(plan.weight_bytes for plan in plans) + WORKSPACE_ALLOWANCE
+        ) / settings.gpu_memory_utilization
+        raise StartupError(f"A device needs over {least / GIB:.1f} GiB for this split, allowing {allowance}.")
+    pages = (
+        count_pages(settings, sizes, plan.page_bytes, free, "accelerator")
+        for plan, free in zip(plans, spare, strict=True)
+    )
+    slots, replicas = min(pages) * sizes.page_size, settings.data_parallel_size
+    print(f"The cache would hold {slots:,} tokens{f' in each of {replicas} replicas' * (replicas > 1)}.")
+    print(f"The longest context would be {min(slots, sizes.max_len):,} tokens.")
+    print(f"This allows {allowance}; a real start measures them.")
+    if settings.speculative_config and settings.speculative_config.get("model"):
+        print("The draft model's weights and cache are not counted.")
