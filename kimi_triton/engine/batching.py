@@ -126,6 +126,11 @@ class BatchBuilder:
             "prefill_lengths": ints([chunk.end for chunk in step.prefills]),
             "sampled_tokens": ints([*range(first), *ends]),
         }
+        if self._sizes.has_draft_model:  # the token after each; the device fills in those that it draws
+            arrays["next_ids"] = next_ids = np.zeros(step.num_tokens, np.int32)
+            for request, start, end in step.prefills:
+                known = request.token_ids[start + 1 : end + 1]
+                next_ids[start + shifts[request] :][: len(known)] = known
         if scored := step.scored:
             arrays["scored_tokens"] = _joined([np.arange(a, b) + shifts[each] for each, a, b in scored])
             arrays["scored_ids"] = _joined([each.token_ids[a + 1 : b + 1] for each, a, b in scored])

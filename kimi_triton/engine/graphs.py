@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from kimi_triton.device import Uploader, capture_graph, graph_pool
+from kimi_triton.device import Result, Uploader, capture_graph, graph_pool
 from kimi_triton.engine.batching import padding_arrays
+from kimi_triton.engine.drafter import Drafter
 from kimi_triton.engine.inputs import RequestTables
 from kimi_triton.engine.results import Arrays
 from kimi_triton.engine.sizes import Sizes
@@ -24,7 +25,9 @@ CHECKED_REQUESTS = 3
 class DecodeGraphs:
     """A graph reads fixed addresses. Its arrays keep theirs because their order and sizes never change."""
 
-    def __init__(self, model: Model, caches: list[Tensor], tables: RequestTables, sizes: Sizes) -> None:
+    def __init__(
+        self, model: Model, caches: list[Tensor], tables: RequestTables, sizes: Sizes, drafter: Drafter | None
+    ) -> None:
         self._model, self._caches, self._tables, self._sizes = model, caches, tables, sizes
         most_requests, most_width = sizes.graph_sizes[-1], sizes.decode_widths[-1]
         largest = padding_arrays(sizes, most_requests, most_width)
@@ -36,17 +39,27 @@ class DecodeGraphs:
             shape = most_requests * most_width, model.config.hidden_size
             self._stream = torch.ones(shape, dtype=model.dtype, device=model.device)
         self._replays: dict[tuple[int, int], Callable[[], tuple[Batch, Tensor]]] = {}
+        # A draft model's passes have a graph of their own, because the sampler runs before them.
+        self._drafter, self._last_shape = drafter, (0, 0)
+        self._drawn = torch.zeros(most_requests * most_width, dtype=torch.int32, device=model.device)
+        self._draft_replays: dict[tuple[int, int], Callable[[], Tensor]] = {}
 
     def capture(self) -> None:
         """Largest first, so that the smaller graphs fit in the memory that it leaves in their shared pool."""
         sizes, device = self._sizes, self._model.device
         shapes = [(count, width) for width in sizes.decode_widths for count in sizes.graph_sizes]
         pool = graph_pool(device)
-        for count, width in tqdm(shapes[::-1], desc="Capturing graphs", leave=False):
-            work = self._work(padding_arrays(sizes, count, width), width)
+
+        def record(work: Callable[[], Result]) -> Callable[[], Result]:
             if device.type != "cpu":
                 work()  # libraries set themselves up on first use, which a graph cannot record
-            self._replays[count, width] = capture_graph(device, work, pool)
+            return capture_graph(device, work, pool)
+
+        for count, width in tqdm(shapes[::-1], desc="Capturing graphs", leave=False):
+            arrays = padding_arrays(sizes, count, width)
+            self._replays[count, width] = record(self._work(arrays, width))
+            if self._drafter:
+                self._draft_replays[count, width] = record(self._draft_work(self._drafter, arrays, width))
         self._check(
             next((each for each in sizes.graph_sizes if each > CHECKED_REQUESTS), sizes.graph_sizes[-1])
         )
@@ -59,17 +72,28 @@ class DecodeGraphs:
         self._upload({name: arrays[name] for name in self._names})
         if self._stream is not None:
             self._model.groups.pipeline.receive(self._stream[: len(arrays["slots"])])
-        return self._replays[_shape(arrays)]()
+        self._last_shape = _shape(arrays)
+        return self._replays[self._last_shape]()
+
+    def propose(self, drawn: Tensor) -> Tensor:
+        """`Drafter.propose` for the step that was last run. Padding gets rows too, after the live ones."""
+        self._drawn[: len(drawn)] = drawn
+        return self._draft_replays[self._last_shape]()
 
     def _work(self, arrays: Arrays, width: int) -> Callable[[], tuple[Batch, Tensor]]:
         tensors = self._upload(arrays)
         stream = None if self._stream is None else self._stream[: len(arrays["slots"])]
+        taps = self._drafter.taps if self._drafter else None
 
         def work() -> tuple[Batch, Tensor]:
             batch = self._tables.batch(tensors, width)
-            return batch, self._model(batch, self._caches, stream)
+            return batch, self._model(batch, self._caches, stream, taps)
 
         return work
+
+    def _draft_work(self, drafter: Drafter, arrays: Arrays, width: int) -> Callable[[], Tensor]:
+        tensors, drawn = self._upload(arrays), self._drawn[: len(arrays["slots"])]
+        return lambda: drafter.propose(self._tables.batch(tensors, width), tensors, drawn)
 
     def _check(self, count: int) -> None:
         """Compare a replay with an eager step, on requests that were not there when it was captured."""

@@ -18,7 +18,7 @@ MOST_SLOTS = 2**31 - 1  # slots are int32
 
 
 @torch.inference_mode()
-def measure_workspace(model: Model, sampler: Sampler, sizes: Sizes) -> int:
+def measure_workspace(model: Model, sampler: Sampler, sizes: Sizes, num_taps: int = 0) -> int:
     """Bytes that serving allocates and frees again, from a run of each kind of step at its largest."""
     config, device = model.config, model.device
     draws = sizes.num_rows * sizes.decode_widths[-1]
@@ -42,6 +42,7 @@ def measure_workspace(model: Model, sampler: Sampler, sizes: Sizes) -> int:
 
     row_bytes = config.hidden_size * model.dtype.itemsize
     kept = sizes.encoder_capacity * row_bytes + 2 * sizes.num_rows * sizes.table_width * 4
+    kept += num_taps * sizes.token_budget * row_bytes
     if sizes.graph_sizes:  # graphs have a pool of their own, and each keeps its result
         kept += (
             peak_memory(device, decode_step) + sum(sizes.graph_sizes) * sum(sizes.decode_widths) * row_bytes

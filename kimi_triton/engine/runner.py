@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kimi_triton.device import Download, Uploader, make_current
 from kimi_triton.engine.batching import MEDIA_PREFIX, unpack_media
+from kimi_triton.engine.drafter import Drafter
 from kimi_triton.engine.encoder import Encoder
 from kimi_triton.engine.graphs import DecodeGraphs
 from kimi_triton.engine.inputs import RequestTables
@@ -15,6 +16,7 @@ from kimi_triton.engine.sampler import Sampler, score
 from kimi_triton.engine.sizes import Sizes
 from kimi_triton.model import Model
 from kimi_triton.model.batch import Batch, MediaRows
+from kimi_triton.model.draft import Draft
 
 
 @dataclass(frozen=True)
@@ -30,14 +32,16 @@ class Forward:
 
 class Runner:
     @torch.inference_mode()
-    def __init__(self, model: Model, sampler: Sampler, sizes: Sizes) -> None:
+    def __init__(self, model: Model, sampler: Sampler, sizes: Sizes, draft: Draft | None = None) -> None:
         self.model, self.sizes, self._sampler = model, sizes, sampler
         self.caches = [model.new_cache(sizes.num_pages, sizes.page_size) for _ in model.layers]
         self.encoder = Encoder(model)
         self._tables = RequestTables(sizes, model.device)
         self._upload_step, self._upload_rules = Uploader(model.device), Uploader(model.device)
-        self._graphs = DecodeGraphs(model, self.caches, self._tables, sizes) if sizes.graph_sizes else None
-        if self._graphs:
+        self.drafter = Drafter(draft, self._tables, sizes) if draft else None
+        self._graphs = None
+        if sizes.graph_sizes:
+            self._graphs = DecodeGraphs(model, self.caches, self._tables, sizes, self.drafter)
             self._graphs.capture()
 
     @torch.inference_mode()
@@ -70,7 +74,9 @@ class Runner:
     def sample(self, forward: Forward, rules: Arrays) -> Download | None:
         """A tensor group's first rank draws, by `DrawBuilder`'s rules, and returns results for `record`."""
         group, results = self.model.groups.tensor, dict(forward.prompt_scores)
-        if (logits := forward.logits) is not None:
+        if (logits := forward.logits) is None:
+            token_ids = forward.batch.token_ids[:0]
+        else:
             if group.rank == 0:
                 token_ids = results["token_ids"] = self._sampler.choose(logits, self._upload_rules(rules))
                 if "num_tops" in rules:
@@ -80,6 +86,12 @@ class Runner:
             group.broadcast(token_ids)
             if self.sizes.overlap:  # the next step is built before the host has seen them
                 self._tables.last_tokens[forward.tensors["sampled_rows"]] = token_ids.clamp_min(0)
+        if self.drafter:
+            drawn = token_ids.clamp_min(0)
+            if self._graphs and forward.batch.num_live is not None:
+                results["drafts"] = self._graphs.propose(drawn)
+            else:
+                results["drafts"] = self.drafter.propose(forward.batch, forward.tensors, drawn)
         return Download(results, self.model.device) if group.rank == 0 else None
 
     def _run_eagerly(self, arrays: Arrays, tensors: dict[str, Tensor]) -> tuple[Batch, Tensor]:
@@ -93,7 +105,7 @@ class Runner:
         elif "media_rows" in arrays:
             embeddings = self.encoder.embed(unpack_media(arrays))
             batch = replace(batch, media=MediaRows(tensors["media_rows"], embeddings))
-        return batch, model(batch, self.caches, stream)
+        return batch, model(batch, self.caches, stream, self.drafter.taps if self.drafter else None)
 
     def _score_prompts(self, hidden: Tensor, arrays: Arrays, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """No more rows of logits exist at once than in a full decode step."""

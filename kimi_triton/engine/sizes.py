@@ -31,6 +31,7 @@ class Sizes:
     num_drafts: int = 0  # tokens that speculation verifies beside a request's own
     lookahead: int = 0  # slots that a request holds beyond the tokens it knows, for drafts
     num_stages: int = 1
+    has_draft_model: bool = False
 
     @property
     def overlap(self) -> bool:
@@ -67,6 +68,7 @@ def plan_sizes(settings: Settings, config: ModelConfig) -> Sizes:
         num_drafts=num_drafts,
         lookahead=speculation.lookahead if speculation else 0,
         num_stages=settings.pipeline_parallel_size,
+        has_draft_model=bool(speculation and speculation.model),
     )
 
 

@@ -53,7 +53,8 @@ def read_speculation(settings: Settings) -> Speculation | None:
     for key in ("num_speculative_tokens", *given.keys() & {"prompt_lookup_min", "prompt_lookup_max"}):
         if type(value := given.get(key)) is not int or not 1 <= value <= MOST_DRAFTS:
             raise StartupError(f"--speculative-config needs a {key} from 1 to {MOST_DRAFTS}, not {value!r}.")
-    if isinstance(given.get("model"), str) != (method == "eagle3"):
+    model = given.get("model")
+    if not (isinstance(model, str) and model if method == "eagle3" else model is None):
         raise StartupError(
             "--speculative-config takes a model, a folder or a hub id, with eagle3 and only then."
         )

@@ -12,16 +12,20 @@ from kimi_kernels.target import target_of
 from kimi_kernels.tiles import LAST_BUCKET
 from kimi_kernels.tuning import describe_tables
 from kimi_triton.checkpoint import check_fits, check_formats, load_model, resolve_model
+from kimi_triton.checkpoint.draft import load_draft
 from kimi_triton.config import ModelConfig, load_model_config
 from kimi_triton.device import select_device, usable_memory
+from kimi_triton.engine.drafter import rehearsing
 from kimi_triton.engine.memory import GIB, count_pages, measure_workspace, require_room
 from kimi_triton.engine.runner import Runner
 from kimi_triton.engine.sampler import Sampler
 from kimi_triton.engine.self_check import check_kernels, check_sampler
 from kimi_triton.engine.sizes import Sizes, graph_sizes, plan_sizes
+from kimi_triton.engine.speculation import read_speculation
 from kimi_triton.engine.world import World
 from kimi_triton.errors import StartupError
 from kimi_triton.model import Model
+from kimi_triton.model.draft import Draft
 from kimi_triton.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -65,19 +69,30 @@ def start_runner(settings: Settings, config: ModelConfig, world: World | None = 
     check_formats(config, ops, device)
     check_fits(config, ops, dtype, free_bytes)
     groups = world.connect(device) if world else None
+    draft = None
+    if (speculation := read_speculation(settings)) and speculation.model:
+        draft = load_draft(
+            speculation.model, config, ops, dtype, device, settings.load_format, settings.seed, groups
+        )
+        free_bytes -= draft.num_bytes
     folder = resolve_model(settings.model, weights=settings.load_format != "dummy")
     model = load_model(
         folder, config, ops, dtype, device, settings.load_format, settings.seed, free_bytes, groups
     )
+    if draft:
+        draft.borrow_from(model)
     least(0)  # ranks finish loading at different times, and a collective would not wait that long
 
     sampler = Sampler(ops, sizes.num_rows, config.vocab_size, device)
     if device.type != "cpu" or settings.self_check:
         check_sampler(device)
         if ops.NAME == "triton":
-            check_kernels(model, sizes, INTERPRETED_PATCHES if device.type == "cpu" else LAST_BUCKET)
-    num_pages = least(_count_pages(settings, sizes, model, sampler))
-    runner = Runner(model, sampler, _with_cache(sizes, model, num_pages))
+            with rehearsing(draft, model, sizes):
+                check_kernels(model, sizes, INTERPRETED_PATCHES if device.type == "cpu" else LAST_BUCKET)
+    page_bytes = sum(len(each.layers) * each.page_bytes(sizes.page_size) for each in (model, draft) if each)
+    free_bytes = _room_for_cache(settings, sizes, model, sampler, draft)
+    num_pages = least(count_pages(settings, sizes, page_bytes, free_bytes, device.type))
+    runner = Runner(model, sampler, _with_cache(sizes, num_pages, page_bytes), draft)
     least(0)
     return runner
 
@@ -100,20 +115,20 @@ def _choose_kernels_and_type(
     return ops, getattr(torch, dtype_name)
 
 
-def _count_pages(settings: Settings, sizes: Sizes, model: Model, sampler: Sampler) -> int:
+def _room_for_cache(
+    settings: Settings, sizes: Sizes, model: Model, sampler: Sampler, draft: Draft | None
+) -> int:
     workspace = 0
     if model.device.type != "cpu":
-        workspace = measure_workspace(model, sampler, sizes)
+        with rehearsing(draft, model, sizes):
+            workspace = measure_workspace(model, sampler, sizes, len(draft.eagle.depths) if draft else 0)
         logger.info("The largest steps need %.2f GiB beside the weights and the cache.", workspace / GIB)
-    free_bytes = max(0, usable_memory(model.device, settings.gpu_memory_utilization) - workspace)
-    page_bytes = len(model.layers) * model.page_bytes(sizes.page_size)
-    return count_pages(settings, sizes, page_bytes, free_bytes, model.device.type)
+    return max(0, usable_memory(model.device, settings.gpu_memory_utilization) - workspace)
 
 
-def _with_cache(sizes: Sizes, model: Model, num_pages: int) -> Sizes:
+def _with_cache(sizes: Sizes, num_pages: int, page_bytes: int) -> Sizes:
     num_slots = num_pages * sizes.page_size
-    num_bytes = num_pages * len(model.layers) * model.page_bytes(sizes.page_size)
-    logger.info("The cache holds %d tokens in %.2f GiB.", num_slots, num_bytes / GIB)
+    logger.info("The cache holds %d tokens in %.2f GiB.", num_slots, num_pages * page_bytes / GIB)
     if num_slots < sizes.max_len:
         logger.warning("The cache limits a request to %d of the model's %d tokens.", num_slots, sizes.max_len)
     return replace(sizes, num_pages=num_pages, max_len=min(sizes.max_len, num_slots))

@@ -20,7 +20,8 @@ def start(folder, **settings):
     defaults = {"dtype": "float32", "kernels": "torch", "block_size": 16, "num_gpu_blocks_override": 64}
     engine = Engine(Settings(model=str(folder), **defaults | settings))
     with torch.inference_mode():
-        for cache in engine.runner.caches:
+        drafter = engine.runner.drafter
+        for cache in engine.runner.caches + ([drafter.cache] if drafter else []):
             cache.view(torch.uint8).fill_(255)
     return engine
 

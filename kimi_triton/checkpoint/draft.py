@@ -1,0 +1,92 @@
+"""Loads one rank's part of an EAGLE-3 draft."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from kimi_kernels import Backend
+from kimi_triton.checkpoint.dummy import fill_dummy
+from kimi_triton.checkpoint.files import Checkpoint
+from kimi_triton.checkpoint.filling import check_headers, fill
+from kimi_triton.checkpoint.hub import resolve_model
+from kimi_triton.checkpoint.targets import places_in, targets_of
+from kimi_triton.collectives import Groups
+from kimi_triton.config import ModelConfig
+from kimi_triton.config.draft import DraftConfig, read_draft
+from kimi_triton.config.section import read_section
+from kimi_triton.errors import StartupError
+from kimi_triton.model.draft import Draft
+
+
+def load_draft(
+    name: str,
+    target: ModelConfig,
+    ops: Backend,
+    dtype: torch.dtype,
+    device: torch.device | str,
+    load_format: str = "auto",
+    seed: int = 0,
+    groups: Groups | None = None,
+) -> Draft:
+    """`name` is a folder or a hub id. The draft is whole once it has been given `borrow_from` its target."""
+    with _naming_the_draft(name):
+        config = read_draft(read_section(resolve_model(name, weights=False) / "config.json"), target)
+        is_reduced = config.decoder.vocab_size < target.vocab_size
+        checkpoint = target_ids = None
+        if load_format == "dummy":
+            config = replace(config, has_head=is_reduced)
+        else:
+            checkpoint = Checkpoint(resolve_model(name, weights=True), _current_name)
+            target_ids = _take_target_ids(checkpoint, config)
+            has_head = is_reduced or "lm_head.weight" in checkpoint.tensors
+            config = replace(
+                config, has_embedding="embed_tokens.weight" in checkpoint.tensors, has_head=has_head
+            )
+        whole = places_in(Draft(config.unsharded(), ops, dtype, "meta"), str)
+        if checkpoint:
+            check_headers(checkpoint, whole)
+
+        draft = Draft(config, ops, dtype, device, groups)
+        targets = targets_of(places_in(draft, str), whole, config.decoder.split)
+        if checkpoint:
+            fill(checkpoint, targets, {}, quiet=True)
+        else:
+            fill_dummy(targets, seed)
+        if target_ids is not None:
+            draft.target_ids.copy_(target_ids)
+        return draft
+
+
+@contextmanager
+def _naming_the_draft(name: str) -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"The draft model {name} cannot be used: {error}") from None
+
+
+def _current_name(stored: str) -> str | None:
+    """`t2d` is the inverse of `d2t`, for training."""
+    name = stored.removeprefix("model.")
+    if name == "t2d" or name.endswith("rotary_emb.inv_freq"):
+        return None
+    return f"layers.0.{name.removeprefix('midlayer.')}" if name.startswith("midlayer.") else name
+
+
+def _take_target_ids(checkpoint: Checkpoint, config: DraftConfig) -> Tensor | None:
+    """`d2t` holds what to add to each of the head's ids. It is no parameter, so it leaves the checkpoint's list."""
+    size, target_size = config.decoder.vocab_size, config.target.vocab_size
+    if (stored := checkpoint.tensors.get("d2t")) is None:
+        if size < target_size:
+            raise StartupError(f"The checkpoint lacks tensor d2t, which a vocabulary of {size} tokens needs.")
+        return None
+    if stored.shape != (size,) or stored.dtype not in ("I64", "I32"):
+        raise StartupError(f"Tensor d2t is {stored.dtype} {list(stored.shape)}, not {size} integers.")
+    target_ids = checkpoint.read("d2t") + torch.arange(size, device="cpu")
+    if target_ids.min() < 0 or target_ids.max() >= target_size:
+        raise StartupError(f"Tensor d2t leads outside the target model's {target_size} tokens.")
+    del checkpoint.tensors["d2t"]
+    return target_ids

@@ -1,0 +1,192 @@
+"""EAGLE-3 in the engine against the plain one, which reads transformers' own hidden states."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from kimi_kernels.calls import intercept
+from kimi_kernels.tiles import record_launches
+from kimi_triton.engine import graphs, loop, memory, startup
+from kimi_triton.engine.drafter import rehearsing
+from kimi_triton.engine.params import SamplingParams
+from kimi_triton.engine.sampler import Sampler
+from kimi_triton.model.rehearsal import rehearse
+from tests.engine.test_graphs import VendorCalls
+from tests.support.checkpoints import read_shards, tiny_kimi, write_checkpoint
+from tests.support.eagle import LLAMA, MLA, PlainEagle, draft_tensors, write_draft
+from tests.support.engine import make_prompt, mixed_requests, run, start, tokens
+from tests.support.reference_models import cut_patches, load_reference
+
+DRAFTS = 3
+PADDED = {"compilation_config": {"cudagraph_capture_sizes": [4]}}
+AFTER_LAYERS = 1, 4, 6  # of nine
+STYLES = {
+    "llama": (
+        LLAMA | {"draft_vocab_size": 201, "eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 4, 6]}},
+        None,
+    ),
+    "mla": (MLA | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 5, 7]}}, ()),
+    "eagle3.1": (
+        MLA | {"fc_norm": True, "norm_output": True, "eagle_aux_hidden_state_layer_ids": [2, 5, 7]},
+        ("lm_head",),
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    return write_checkpoint(
+        tmp_path_factory.mktemp("target"), tiny_kimi(num_hidden_layers=9, num_attention_heads=2)
+    )
+
+
+@pytest.fixture(scope="module")
+def reference(target):
+    return load_reference(target)
+
+
+def with_draft(target, folder, style):
+    """The flag's value, and the plain twin."""
+    config, own = STYLES[style]
+    tensors = draft_tensors(config) if own is None else draft_tensors(config, own)
+    layer = "layers.0." if style == "mla" else "midlayer."
+    write_draft(folder, config, {name.replace("midlayer.", layer): each for name, each in tensors.items()})
+    stored = read_shards(target)
+    borrowed = {
+        "embed_tokens.weight": stored["language_model.model.embed_tokens.weight"],
+        "lm_head.weight": stored["language_model.lm_head.weight"],
+    }
+    flag = {"method": "eagle3", "model": str(folder), "num_speculative_tokens": DRAFTS}
+    return flag, PlainEagle(config, borrowed | tensors)
+
+
+@torch.no_grad()
+def streams_of(reference, prompt, reply):
+    media = {}
+    if prompt.media:
+        patches, grids = zip(*(cut_patches(each.frames) for each in prompt.media), strict=True)
+        media = {"pixel_values": torch.cat(patches), "image_grid_thw": torch.tensor(grids)}
+    streams, layers = [], reference.model.language_model.layers
+    hooks = [
+        layers[at].register_forward_hook(lambda *call: streams.append(call[2][0])) for at in AFTER_LAYERS
+    ]
+    reference(input_ids=torch.tensor([prompt.token_ids + reply]), use_cache=False, **media)
+    for hook in hooks:
+        hook.remove()
+    return streams
+
+
+def watch_drafts(engine, monkeypatch, replies):
+    """Note each (request, tokens known, draft logits, drafts). Then make 0, 1, 2 or 3 of the drafts right."""
+    draft, passes, noted = engine.runner.drafter.draft, [], []
+    draft.register_forward_hook(lambda *call: passes.append(call[2][0]))
+
+    def record(scheduler, step, results, record=loop.record):
+        deltas = record(scheduler, step, results)
+        for index, request in enumerate(step.sampled):
+            if not request.finished:
+                known = len(request.token_ids)
+                noted.append(
+                    (request.id, known, torch.stack([each[index] for each in passes]), request.drafts)
+                )
+                right = replies[request.id][known - request.prompt_len :][: len(noted) % (DRAFTS + 1)]
+                request.drafts = right + request.drafts[len(right) :]
+        passes.clear()
+        return deltas
+
+    monkeypatch.setattr(loop, "record", record)
+    return noted
+
+
+@pytest.mark.parametrize(
+    ("style", "settings"),
+    [
+        ("llama", PADDED),
+        ("mla", {"max_num_batched_tokens": 13, **PADDED}),
+        ("eagle3.1", {"max_num_batched_tokens": 13}),
+        pytest.param("llama", {"tensor_parallel_size": 2, **PADDED}, marks=pytest.mark.slow),
+        pytest.param(
+            "mla", {"tensor_parallel_size": 2, "enable_sequence_parallel": True}, marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_draft_logits_match_a_plain_eagle3(target, reference, tmp_path, monkeypatch, style, settings):
+    flag, plain = with_draft(target, tmp_path, style)
+    params = SamplingParams(max_tokens=14, temperature=0, ignore_eos=True, logit_bias={500: -100})
+    prompts = [make_prompt(0, 1), make_prompt(1, 61), make_prompt(2, 3, (2, 3), 2)]
+    requests = [(prompt, params) for prompt in prompts]
+    replies = [tokens(each) for each in run(start(target), *requests)]
+    streams = [streams_of(reference, *pair) for pair in zip(prompts, replies, strict=True)]
+
+    engine = start(target, speculative_config=flag, **settings)
+    noted = watch_drafts(engine, monkeypatch, replies)
+    assert [tokens(each) for each in run(engine, *requests)] == replies
+    engine.close()
+    assert len(noted) >= 12 and engine.stats.num_accepted_tokens >= 12
+    for index, known, logits, drafts in noted:
+        token_ids = (prompts[index].token_ids + replies[index])[:known]
+        wanted_logits, wanted = plain.draft([each[: known - 1] for each in streams[index]], token_ids, DRAFTS)
+        torch.testing.assert_close(logits.cpu(), wanted_logits, atol=5e-4, rtol=0)
+        assert drafts == wanted
+
+
+@pytest.fixture
+def launches(triton_ops, monkeypatch):
+    """Kernels are noted and not run, so results are garbage: every request is given the token 1."""
+    monkeypatch.setattr(graphs.DecodeGraphs, "_check", lambda *_: None)
+    monkeypatch.setattr(torch.Tensor, "int", lambda self, cast=torch.Tensor.int: torch.ones_like(cast(self)))
+    with record_launches(run=False) as noted:
+        yield noted
+
+
+@pytest.mark.parametrize("style", ["llama", "eagle3.1"])
+def test_drafting_reads_nothing_on_the_host_and_needs_no_new_variant(target, tmp_path, launches, style):
+    from kimi_kernels.target import TARGETS, use_target
+
+    with use_target(TARGETS["sm_90"]), torch.inference_mode():
+        limits = {"max_num_seqs": 5, "max_num_batched_tokens": 24, **PADDED}
+        engine = start(
+            target, kernels="triton", speculative_config=with_draft(target, tmp_path, style)[0], **limits
+        )
+        model, sizes, drafter = engine.runner.model, engine.runner.sizes, engine.runner.drafter
+        launches.clear()
+        with rehearsing(drafter.draft, model, sizes):
+            list(rehearse(model, sizes.page_size, sizes.num_rows, sizes.token_budget, 4, sizes.decode_widths))
+        warmed, served = {launch.variant for launch in launches}, set()
+
+        def propose(*arguments, propose=drafter.propose):
+            launches.clear()
+            with VendorCalls():
+                drafts = propose(*arguments)
+            served.update(launch.variant for launch in launches)
+            return drafts
+
+        drafter.propose = propose
+        run(
+            engine,
+            *(
+                (prompt, dataclasses.replace(rules, prompt_logprobs=None))
+                for prompt, rules in mixed_requests(False, 8)
+            ),
+        )
+    assert len(served) > 5 and not served - warmed
+
+
+def test_the_page_size_and_the_profile_count_the_draft(target, tmp_path, monkeypatch):
+    page_sizes, calls = [], []
+    monkeypatch.setattr(startup, "count_pages", lambda *given: page_sizes.append(given[2]) or 8)
+    monkeypatch.setattr(memory, "peak_memory", lambda device, work: work() or 0)
+    flag, _ = with_draft(target, tmp_path, "llama")
+    runner = start(target, speculative_config=flag, max_num_batched_tokens=32).runner
+    model, drafter, sizes = runner.model, runner.drafter, dataclasses.replace(runner.sizes, media_budget=1)
+    assert 8 * page_sizes[0] == sum(cache.nbytes for cache in (*runner.caches, drafter.cache))
+
+    sampler = Sampler(model.ops, sizes.num_rows, 512, model.device)
+    without = memory.measure_workspace(model, sampler, sizes)
+    with (
+        intercept(model.ops, lambda call: calls.append(call) or call()),
+        rehearsing(drafter.draft, model, sizes),
+    ):
+        assert memory.measure_workspace(model, sampler, sizes, 3) == without + drafter.taps.states.nbytes
+    assert [len(call.arguments["query"]) for call in calls if call.name == "gqa_prefill"] == [32]
