@@ -34,9 +34,7 @@ def live_cache_bytes(cache: Tensor, lengths: Tensor) -> int:
 
 
 def chosen_expert_bytes(ids: Tensor, *stacks: ExpertWeights) -> int:
-    each = sum(
-        part[0].nbytes for stack in stacks for part in (stack.values, stack.scales) if part is not None
-    )
+    each = sum(part[0].nbytes for stack in stacks for part in stack.tensors.values())
     return len(ids[ids >= 0].unique()) * each
 
 

@@ -1,5 +1,6 @@
 """Counts what a call asks for, by running it in the interpreter under a real device's tiles."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -85,19 +86,23 @@ def _one_head(call: Call) -> Call:
 
 
 def _narrow(call: Call) -> Call:
-    x, down = call.arguments["x"], call.arguments["down"]
+    x, gate_up, down = (call.arguments[name] for name in ("x", "gate_up", "down"))
 
-    def stack(rows: int, columns: int) -> ExpertWeights:
-        return ExpertWeights.empty(down.layout, down.num_experts, rows, columns, x.dtype, "meta")
+    def stack(like: ExpertWeights, rows: int, columns: int) -> ExpertWeights:
+        block = like.group and math.gcd(like.group, columns), like.block_rows
+        return ExpertWeights.empty(like.layout, like.num_experts, rows, columns, x.dtype, "meta", *block)
 
-    cut = {"gate_up": stack(2 * down.columns, CUT_HIDDEN), "down": stack(CUT_HIDDEN, down.columns)}
+    cut = {
+        "gate_up": stack(gate_up, 2 * down.columns, CUT_HIDDEN),
+        "down": stack(down, CUT_HIDDEN, down.columns),
+    }
     return replace(call, arguments=call.arguments | cut | {"x": x[:, :CUT_HIDDEN]})
 
 
 def _on_cpu(value: Any) -> Any:
     """Meta tensors become zeros that are never written, and so take no room. No address depends on a float."""
     if isinstance(value, ExpertWeights):
-        return replace(value, values=_on_cpu(value.values), scales=_on_cpu(value.scales))
+        return replace(value, **{name: _on_cpu(tensor) for name, tensor in value.tensors.items()})
     if isinstance(value, SharedExpert):
         return SharedExpert(*map(_on_cpu, value))
     if isinstance(value, Tensor) and value.is_meta:
@@ -134,7 +139,7 @@ def count(counted: Counted) -> dict[str, Any]:
     }
     if call.name == "moe":
         chosen = chosen_expert_bytes(arguments["ids"], arguments["gate_up"], arguments["down"])
-        row["weight_ratio"] = (loaded["values"] + loaded["scales"]) / chosen
+        row["weight_ratio"] = (loaded["values"] + loaded["scales"] + loaded["factors"]) / chosen
     if call.name in ("mla_decode", "gqa_decode"):
         row["cache_ratio"] = loaded["cache"] / live_cache_bytes(arguments["cache"], arguments["plan"].lengths)
         work = list(traces[0].flops.values())

@@ -106,8 +106,11 @@ def _grouping(target: Target, shape: Shape, start: Tiles) -> Axes:
 
 
 def _expert_matmul(target: Target, shape: Shape, rows: int, depth: int) -> Axes:
-    # Ascend's INT4 packing fixes k.
-    k = [128] if target.is_ascend and shape["int4"] else _powers(64, 256, depth)
+    k = _powers(64, 256, depth)
+    if target.is_ascend and (shape["int4"] or shape.get("int8")):
+        k = [128]  # its packing fixes this
+    elif shape.get("fp8_inputs"):
+        k = []  # one group, as the heuristic has it
     tile = {"n": _powers(32, 256, rows), "k": k}
     return tile | _gpu_only(target, warps=(4, 8), stages=(2, 3, 4, 6), registers=(0, 96, 128))
 
@@ -158,6 +161,7 @@ SPACES: dict[str, Callable[[Target, Shape, Tiles], Axes]] = {
     "decode_merge": _decode_merge,
     "router": _router,
     "grouping": _grouping,
+    "round_inputs": _rows("groups"),
     "gate_up": _gate_up,
     "down": _down,
     "expert_sum": _expert_sum,

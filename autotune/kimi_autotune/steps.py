@@ -49,7 +49,7 @@ def build_model(workload: Workload, ops: Backend, device: torch.device) -> Model
     # Dummy scales and norms are constant, which would hide a candidate that reads the wrong one.
     generator = torch.Generator(device).manual_seed(0)
     for name, tensor in chain(model.named_parameters(), model.named_buffers()):
-        if tensor.is_floating_point() and (tensor.dim() == 1 or name.endswith("scales")):
+        if tensor.is_floating_point() and (tensor.dim() == 1 or name.endswith(("scales", "factors"))):
             tensor.mul_(torch.empty_like(tensor).uniform_(0.5, 1.5, generator=generator))
     return model
 

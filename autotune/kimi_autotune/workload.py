@@ -1,7 +1,7 @@
 """The model whose launches are checked, tuned or measured, and how it would be served."""
 
 import argparse
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from kimi_kernels import Backend
 from kimi_kernels.target import Target, use_target
 from kimi_kernels.tiles import Launch, record_launches
-from kimi_triton.checkpoint import resolve_model
+from kimi_triton.checkpoint import check_formats, resolve_model
 from kimi_triton.config import ModelConfig, load_model_config
 from kimi_triton.errors import StartupError
 from kimi_triton.model import Model
@@ -37,11 +37,19 @@ class Workload:
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace) -> Self:
         shared = ("model", "dtype", "hf_overrides", "block_size", "max_num_seqs", "max_num_batched_tokens")
-        settings = Settings(**{name: getattr(arguments, name) for name in shared})
+        ranks_and_formats = (
+            "tensor_parallel_size",
+            "enable_expert_parallel",
+            "kv_cache_dtype",
+            "fp8_activations",
+        )
+        settings = Settings(**{name: getattr(arguments, name) for name in (*shared, *ranks_and_formats)})
         config = load_model_config(resolve_model(settings.model, weights=False), settings.hf_overrides)
+        cache_dtype = "auto" if settings.kv_cache_dtype == "auto" else "fp8"
+        config = replace(config, cache_dtype=cache_dtype, fp8_activations=settings.fp8_activations)
         return cls(
             name=settings.model,
-            config=config.shard(arguments.tensor_parallel_size),
+            config=config.shard(settings.split),
             dtype=getattr(torch, config.dtype if settings.dtype_name == "auto" else settings.dtype_name),
             page_size=settings.block_size,
             max_requests=settings.max_num_seqs,
@@ -64,6 +72,7 @@ class Workload:
     def launches(self, ops: Backend, target: Target) -> list[Launch]:
         """The wanted launches of a rehearsal of the real forward pass, on meta tensors."""
         with use_target(target), record_launches(run=False) as launches, torch.inference_mode():
+            check_formats(self.config, ops, "meta")
             model = Model(distinct_layers(self.config), ops, self.dtype, "meta")
             for _ in rehearse(model, self.page_size, self.max_requests, self.max_tokens):
                 pass

@@ -5,6 +5,7 @@ names and signatures. `load_backend` returns one of the two.
 """
 
 from kimi_kernels.backend import Backend, BackendError, load_backend
+from kimi_kernels.cache_rows import CacheRow
 from kimi_kernels.expert_weights import INT4_GROUP, ExpertWeights
 from kimi_kernels.records import DecodePlan, ExpertGroups, RoutingRule, SharedExpert, patch_grid, plan_decode
 
@@ -12,6 +13,7 @@ __all__ = [
     "INT4_GROUP",
     "Backend",
     "BackendError",
+    "CacheRow",
     "DecodePlan",
     "ExpertGroups",
     "ExpertWeights",

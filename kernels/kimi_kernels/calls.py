@@ -12,9 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 from kimi_kernels import reference
 from kimi_kernels.backend import Backend
+from kimi_kernels.cache_rows import CacheRow
 
 # The most that a row may differ from its twin's, as a share of its size: some roundings, never a wrong term.
 TOLERANCE = {torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2, torch.uint8: 0.0}
+# Where a call rounds to FP8, a last-bit difference before that moves some values by a whole step, up to an eighth.
+FP8_TOLERANCE = 0.1
 WRITTEN_ARGUMENT = {"rotate_pairs": "x", "mla_rope_cache": "cache", "gqa_rope_cache": "cache"}
 NEAR_TIE = 1e-4  # router scores this close may rank either way
 
@@ -61,7 +64,9 @@ class Call:
             results, expected = ([_by_expert(*each)[settled]] for each in (results, expected))
         for index, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
             # An fp32 log-sum-exp is only as exact as the inputs that it came from.
-            tolerance = max(TOLERANCE[each.dtype] for each in expected)
+            tolerance = (
+                FP8_TOLERANCE if self._rounds_to_fp8 else max(TOLERANCE[each.dtype] for each in expected)
+            )
             if not (error := _worst_row_error(actual, wanted)) <= tolerance:
                 return f"result {index} is off by {error:.3g} of its size, where {tolerance:g} is allowed"
         return None
@@ -72,7 +77,22 @@ class Call:
         written = [arguments[WRITTEN_ARGUMENT[self.name]]] if self.name in WRITTEN_ARGUMENT else []
         returned = function(**arguments)
         results = returned if isinstance(returned, tuple) else (returned,)
+        if written and self._rounds_to_fp8:
+            written = [self._cache_row.decode(written[0])]
         return [each for each in results if each is not None] + written
+
+    @property
+    def _rounds_to_fp8(self) -> bool:
+        if WRITTEN_ARGUMENT.get(self.name) == "cache":
+            return self.arguments["cache"].dtype == torch.uint8
+        return self.name == "moe" and self.arguments["down"].layout == "fp8-mma"
+
+    @property
+    def _cache_row(self) -> CacheRow:
+        if (qkv := self.arguments.get("qkv")) is not None:
+            return CacheRow(qkv.shape[2], qkv.shape[2], qkv.dtype, is_latent=False)
+        kv, latent = self.arguments["kv"], len(self.arguments["kv_norm"])
+        return CacheRow(latent, kv.shape[1] - latent, kv.dtype, is_latent=True)
 
     def _settled_rows(self, ids: Tensor) -> Tensor:
         """The tokens whose choice of experts survives nudges to the ranking. One could move a tied pair alike."""
@@ -119,7 +139,7 @@ def intercept(ops: Backend, handler: Callable[[Call], Any]) -> Iterator[None]:
         divert.__signature__ = signature  # type: ignore[attr-defined]
         return divert
 
-    originals = {name: getattr(ops, name) for name in ops.__all__ if name != "int4_layout"}
+    originals = {name: getattr(ops, name) for name in ops.__all__ if name != "expert_layout"}
     vars(ops).update({name: diverted(name, function) for name, function in originals.items()})
     try:
         yield

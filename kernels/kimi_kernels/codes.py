@@ -17,6 +17,7 @@ Code = Literal["int4", "int8", "fp8", "fp4"]
 BITS = {"int4": 4, "int8": 8, "fp8": 8, "fp4": 4}
 FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 FP8_MAX = 448.0
+LEAST_FP8_SCALE = 2.0**-100  # so that zeros have a scale to divide by
 
 
 def split_codes(packed: Tensor, bits: int) -> Tensor:
@@ -64,3 +65,10 @@ def dequantize(
     if factors is not None:
         weights *= factors[:, None]
     return weights.to(dtype)
+
+
+def round_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """e4m3 codes, and the fp32 [..., 1] scale that puts the largest along the last axis at `FP8_MAX`."""
+    x = x.float()
+    scales = (x.abs().amax(-1, keepdim=True) * (1 / FP8_MAX)).clamp(min=LEAST_FP8_SCALE)
+    return (x / scales).to(torch.float8_e4m3fn), scales

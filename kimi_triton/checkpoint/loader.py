@@ -84,7 +84,7 @@ def check_formats(config: ModelConfig, ops: Backend, device: torch.device | str)
         raise StartupError("--fp8-activations needs FP8 experts, and this model has none.")
     try:
         for code in codes:
-            ops.int4_layout(code, torch.device(device), config.fp8_activations)
+            ops.expert_layout(code, torch.device(device), config.fp8_activations)
         if config.cache_dtype == "fp8":
             require_fp8(torch.device(device), "--kv-cache-dtype fp8")
     except BackendError as error:

@@ -107,10 +107,6 @@ class ModelConfig:
         return self.quantization.experts if self.quantization else {}
 
     @property
-    def int4_layers(self) -> frozenset[int]:
-        return frozenset(self.expert_encodings)
-
-    @property
     def tensor_parallel_size(self) -> int:
         return self.split.tensor
 

@@ -3,9 +3,16 @@
 import torch
 from torch import Tensor, nn
 
+from kimi_kernels import CacheRow
 from kimi_triton.config import GQAConfig, MLAConfig
 from kimi_triton.model.batch import Batch, Prefills
 from kimi_triton.model.layers import FusedLinear, Linear, Placement, Weight
+
+
+def cache_row(config: MLAConfig | GQAConfig, dtype: torch.dtype) -> CacheRow:
+    if isinstance(config, MLAConfig):
+        return CacheRow(config.latent_width, config.rope_width, dtype, is_latent=True)
+    return CacheRow(config.head_width, config.head_width, dtype, is_latent=False)
 
 
 class LatentAttention(nn.Module):
@@ -72,7 +79,9 @@ class LatentAttention(nn.Module):
 
         out, lse = attend(rows, prefills.query_starts, causal=True)
         for chunk in prefills.prefix_chunks:
-            cached = cache.flatten(0, 2).index_select(0, chunk.slots)
+            cached = cache_row(self.config, rows.dtype).decode(
+                cache.flatten(0, 2).index_select(0, chunk.slots)
+            )
             out, lse = self.ops.merge_attention(out, lse, *attend(cached, chunk.key_starts, causal=False))
         return out
 

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kimi_kernels import Backend
+from kimi_kernels import Backend, CacheRow
 from kimi_triton.collectives import Exchange, Groups
 from kimi_triton.config import MLAConfig, ModelConfig
-from kimi_triton.model.attention import GroupedAttention, LatentAttention
+from kimi_triton.model.attention import GroupedAttention, LatentAttention, cache_row
 from kimi_triton.model.batch import Batch, Taps
 from kimi_triton.model.feed_forward import MLP, MoE
 from kimi_triton.model.layers import Placement, RMSNorm, Weight
@@ -79,19 +79,26 @@ class Decoder(nn.Module):
     def num_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in chain(self.parameters(), self.buffers()))
 
+    @property
+    def cache_row(self) -> CacheRow:
+        return cache_row(self.config.attention, self.dtype)
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return torch.uint8 if self.config.cache_dtype == "fp8" else self.dtype
+
     def cache_shape(self, num_pages: int, page_size: int) -> tuple[int, int, int, int]:
         attention = self.config.attention
-        if isinstance(attention, MLAConfig):
-            return num_pages, 1, page_size, attention.latent_width + attention.rope_width
-        return num_pages, attention.kv_heads, page_size, 2 * attention.head_width
+        kv_heads = 1 if isinstance(attention, MLAConfig) else attention.kv_heads
+        return num_pages, kv_heads, page_size, self.cache_row.width_in(self.cache_dtype)
 
     def new_cache(self, num_pages: int, page_size: int) -> Tensor:
         """One layer's cache, unfilled."""
-        return torch.empty(self.cache_shape(num_pages, page_size), dtype=self.dtype, device=self.device)
+        return torch.empty(self.cache_shape(num_pages, page_size), dtype=self.cache_dtype, device=self.device)
 
     def page_bytes(self, page_size: int) -> int:
         """One page of one layer's cache."""
-        return math.prod(self.cache_shape(1, page_size)) * self.dtype.itemsize
+        return math.prod(self.cache_shape(1, page_size)) * self.cache_dtype.itemsize
 
     def embed(self, batch: Batch) -> Tensor:
         """This rank's term of the embeddings: zero for a token whose row another rank holds."""

@@ -55,7 +55,7 @@ class Experts(nn.Module):
     ) -> None:
         super().__init__()
         self.own = own
-        layout = place.ops.int4_layout(encoding.code, place.device, fp8_inputs) if encoding else "dense"
+        layout = place.ops.expert_layout(encoding.code, place.device, fp8_inputs) if encoding else "dense"
         group, block_rows = (encoding.group, encoding.block_rows) if encoding else (0, 1)
 
         def stack(name: str, parts: int, rows: int, columns: int) -> ExpertWeights:

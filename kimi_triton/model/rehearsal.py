@@ -21,7 +21,9 @@ from kimi_triton.model.vision import resize_clip
 
 def distinct_layers(config: ModelConfig) -> ModelConfig:
     """The shortest model that makes the same launches: a first layer has no residual yet, so it keeps two."""
-    kinds = [(config.is_moe_layer(layer), layer in config.int4_layers) for layer in range(config.num_layers)]
+    kinds = [
+        (config.is_moe_layer(layer), config.expert_encodings.get(layer)) for layer in range(config.num_layers)
+    ]
     num_layers = min(config.num_layers, max(2, *(kinds.index(kind) + 1 for kind in kinds)))
     vision = config.vision and replace(config.vision, num_layers=1)
     return replace(config, num_layers=num_layers, vision=vision)
@@ -82,7 +84,9 @@ def made_up_step(
     )
     cache = model.new_cache(sum(counts), page_size)
     if not cache.is_meta:
-        cache.normal_(generator=torch.Generator(model.device).manual_seed(0))
+        row, generator = model.cache_row, torch.Generator(model.device).manual_seed(0)
+        rows = cache.new_empty(*cache.shape[:3], row.first + row.second, dtype=row.dtype)
+        cache = row.encode(rows.normal_(generator=generator), cache.dtype)
     return batch, [cache] * len(model.layers)
 
 

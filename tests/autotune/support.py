@@ -8,6 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 KIMI, QWEN = (ROOT / "examples" / "configs" / name for name in ("kimi-k2.5", "qwen3-30b-a3b"))
+QWEN_FP8 = ROOT / "examples" / "configs" / "qwen3-30b-a3b-fp8"
 
 _INSTALLED = {name: any(importlib.metadata.distributions(name=name)) for name in ("triton", "ascendnpu-ir")}
 needs_gpu_compiler = pytest.mark.skipif(not _INSTALLED["triton"], reason="needs the extra `triton`")

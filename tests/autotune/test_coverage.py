@@ -1,6 +1,7 @@
 """No kernel, and no variant of one, escapes the check."""
 
 import ast
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,14 +11,14 @@ import kimi_kernels
 from kimi_autotune.workload import Workload
 from kimi_kernels.target import TARGETS
 from kimi_triton.config import load_model_config
-from tests.autotune.support import KIMI, QWEN
+from tests.autotune.support import KIMI, QWEN, QWEN_FP8
 
 
 @pytest.fixture(scope="module")
 def launches(triton_ops):
-    workloads = (
-        Workload("", load_model_config(folder), torch.bfloat16, 64, 8, 1024) for folder in (KIMI, QWEN)
-    )
+    fp8 = replace(load_model_config(QWEN_FP8), fp8_activations=True, cache_dtype="fp8")
+    configs = load_model_config(KIMI), load_model_config(QWEN), fp8
+    workloads = (Workload("", config, torch.bfloat16, 64, 8, 1024) for config in configs)
     return [launch for workload in workloads for launch in workload.launches(triton_ops, TARGETS["sm_90"])]
 
 

@@ -1,7 +1,7 @@
 """Every operation can be tuned and measured, on every vendor."""
 
 import random
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -15,15 +15,17 @@ from kimi_kernels.target import TARGETS, use_target
 from kimi_kernels.tiles import POLICIES, Tiles, use_tiles
 from kimi_kernels.tuning import Entry, read_table, save_entries
 from kimi_triton.config import load_model_config
-from tests.autotune.support import KIMI, QWEN
+from tests.autotune.support import KIMI, QWEN, QWEN_FP8
 from tests.support.checkpoints import tiny_kimi, tiny_qwen3_moe
 
 META = torch.device("meta")
 VENDORS = ["sm_90", "gfx942", "ascend910b"]
 
 
-def real_workload(folder, ranks):
-    return Workload("", load_model_config(folder).shard(ranks), torch.bfloat16, 64, 8, 1024)
+def real_workload(folder, ranks, **changes):
+    return Workload(
+        "", replace(load_model_config(folder), **changes).shard(ranks), torch.bfloat16, 64, 8, 1024
+    )
 
 
 def tuned_calls(ops, workload, device):
@@ -45,7 +47,8 @@ def test_every_operation_has_a_space_and_a_cost(triton_ops):
 @pytest.mark.parametrize("name", VENDORS)
 def test_what_serving_launches_has_a_space_that_a_table_can_hold(triton_ops, name, table_folder):
     target, choices, entries = TARGETS[name], set(), []
-    for workload in (real_workload(KIMI, 8), real_workload(QWEN, 1)):
+    fp8 = [real_workload(QWEN_FP8, 1, fp8_activations=True, cache_dtype="fp8")] if target.is_hopper else []
+    for workload in (real_workload(KIMI, 8), real_workload(QWEN, 1), *fp8):
         with use_target(target):
             calls = tuned_calls(triton_ops, workload, META)
         served = {launch.problem for launch in workload.launches(triton_ops, target)}
@@ -63,7 +66,7 @@ def test_what_serving_launches_has_a_space_that_a_table_can_hold(triton_ops, nam
                 for tiles in (space[0], space[-1]):
                     fields = {key: value for key, value in asdict(tiles).items() if key != "problem"}
                     entries.append(Entry(problem.operation, "", {"tokens": len(entries)}, fields))
-    assert choices == set(SPACES)
+    assert choices == set(SPACES) - (set() if fp8 else {"round_inputs"})
     assert len(read_table(save_entries(entries, target), target)) == len(entries)
 
 

@@ -70,7 +70,7 @@ def test_the_test_checkpoints_pack_as_published():
 
 @pytest.mark.parametrize("layout", ["int4", "int4-gpu", "int4-npu"])
 def test_experts_stay_packed_in_the_layout_that_the_backend_asks_for(kimi, layout, monkeypatch):
-    monkeypatch.setattr(reference, "int4_layout", lambda *_: layout)
+    monkeypatch.setattr(reference, "expert_layout", lambda *_: layout)
     gate_up = load(kimi, reference, "cpu").layers["1"].mlp.experts.gate_up
     (values, scales), stored = gate_up.read(3), read_shards(kimi)
     assert gate_up.layout == layout

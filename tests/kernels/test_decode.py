@@ -3,7 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kimi_kernels import plan_decode, reference
+from kimi_kernels import CacheRow, plan_decode, reference
+from kimi_kernels.target import TARGETS, use_target
+from kimi_kernels.tracing import trace_launches
 from tests.kernels.support import assert_matches, ints, paged_cache, view_of_wider
 
 
@@ -47,6 +49,25 @@ def test_mla_decode(ops, dtype, case):
 def test_gqa_decode(ops, dtype, case):
     arguments = gqa_arguments(dtype, **case)
     assert_matches(ops.gqa_decode(*arguments), reference.gqa_decode(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("is_latent", "heads", "queries", "fp8"),
+    [(True, 8, 8, False), (True, 8, 5, True), (True, 64, 1, False), (False, 8, 8, False)],
+)
+def test_hopper_reads_the_cache_once_for_up_to_64_rows(interpreted_ops, is_latent, heads, queries, fp8):
+    lengths, dtype = [70, 9], torch.bfloat16
+    if is_latent:
+        name, (query, cache, *rest) = "mla_decode", mla_arguments(dtype, lengths, heads, queries)
+    else:
+        name, (query, cache, *rest) = "gqa_decode", gqa_arguments(dtype, lengths, heads, 1, 128, queries)
+    row_bytes = cache[0, 0, 0].nbytes
+    if fp8:
+        cache, row_bytes = CacheRow(512, 64, dtype, True).encode(cache, torch.uint8), 512 + 2 * 64 + 4
+    with use_target(TARGETS["sm_90"]), trace_launches() as traces:
+        out = getattr(interpreted_ops, name)(query, cache, *rest)
+    assert_matches(out, getattr(reference, name)(query, cache, *rest))
+    assert traces[0].loaded["cache"] == sum(lengths) * row_bytes
 
 
 @given(st.lists(st.sampled_from([0, 1, 15, 16, 17, 32, 33, 100]), min_size=1, max_size=6).filter(any))

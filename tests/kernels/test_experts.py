@@ -1,33 +1,58 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
-from kimi_kernels import ExpertWeights, SharedExpert, reference
+from kimi_kernels import BackendError, ExpertWeights, SharedExpert, reference
+from kimi_kernels.codes import BITS
+from kimi_kernels.target import TARGETS, use_target
 from tests.kernels.support import assert_matches, view_of_wider
 
+CODE_SIZE = {"int4": 4, "int8": 74, "fp8": 100, "fp4": 3}
 
-def random_experts(layouts, experts, rows, columns, dtype, unused=()):
-    """The same weights in each layout. Experts in `unused` are NaN."""
+
+def random_experts(layouts, experts, rows, columns, dtype, unused=(), group=32, block_rows=1):
+    """The same weights in each layout, with every code that is a number. Experts in `unused` are NaN."""
+    device = torch.empty(0).device
     stacks = [
-        ExpertWeights.empty(layout, experts, rows, columns, dtype, torch.empty(0).device)
-        for layout in layouts
+        ExpertWeights.empty(each, experts, rows, columns, dtype, device, group, block_rows)
+        for each in layouts
     ]
     for expert in range(experts):
         size = torch.nan if expert in unused else columns**-0.5
-        dense = torch.randn(rows, columns) * size
-        words = torch.randint(-(2**31), 2**31, (rows, columns // 8), dtype=torch.int32)
-        scales = ((torch.rand(rows, columns // 32) + 0.5) * size / 4).to(dtype)
+        if layouts[0] == "dense":
+            dense = torch.randn(rows, columns) * size
+            for stack in stacks:
+                stack.write_values(expert, dense)
+            continue
+        code = stacks[0].code
+        octets = torch.randint(256, (rows, columns * BITS[code] // 8), dtype=torch.uint8)
+        if code == "fp8":
+            octets[octets & 127 == 127] = 0
+        size /= CODE_SIZE[code]
+        scales = (torch.rand(rows // block_rows, columns // (group or columns)) + 0.5) * size
+        factors = (torch.rand(rows) + 0.5) * size
+        if code == "fp4":
+            scales, factors = torch.randint(127, scales.shape, dtype=torch.uint8), factors / 100
         for stack in stacks:
-            stack.write_values(expert, dense if stack.scales is None else words)
+            stack.write_values(expert, octets)
             if stack.scales is not None:
                 stack.write_scales(expert, scales)
+            if stack.factors is not None:
+                stack.write_factors(expert, factors)
     return stacks
 
 
-def assert_moe_matches(ops, dtype, int4, tokens, experts, top_k, hidden, width, shared_width):
+def moe_arguments(
+    ops, dtype, code, tokens, experts, top_k, hidden, width, shared_width, fp8_inputs=False, **block
+):
+    """For `ops`, and for the twin."""
     x = view_of_wider(tokens, hidden, dtype=dtype)
-    layouts = (ops.int4_layout("int4", x.device), "int4") if int4 else ("dense", "dense")
-    gate_up = random_experts(layouts, experts, 2 * width, hidden, dtype, unused=[0])
-    down = random_experts(layouts, experts, hidden, width, dtype, unused=[0])
+    layouts = [
+        each.expert_layout(code, x.device, fp8_inputs) if code else "dense" for each in (ops, reference)
+    ]
+    gate_up = random_experts(layouts, experts, 2 * width, hidden, dtype, unused=[0], **block)
+    down = random_experts(layouts, experts, hidden, width, dtype, unused=[0], **block)
     ids = (torch.rand(tokens, experts - 1).argsort(dim=1)[:, :top_k] + 1).int()
     ids[-1, -1] = -1
     weights = torch.rand(tokens, top_k)
@@ -37,30 +62,81 @@ def assert_moe_matches(ops, dtype, int4, tokens, experts, top_k, hidden, width, 
             torch.randn(2 * shared_width, hidden, dtype=dtype) * hidden**-0.5,
             torch.randn(hidden, shared_width, dtype=dtype) * shared_width**-0.5,
         )
-    expected = reference.moe(x, ids, weights, gate_up[1], down[1], shared)
-    assert_matches(ops.moe(x, ids, weights, gate_up[0], down[0], shared), expected)
+    return [(x, ids, weights, *each, shared) for each in zip(gate_up, down, strict=True)]
 
 
-@pytest.mark.parametrize("int4", [False, True], ids=["dense", "int4"])
+def assert_moe_matches(ops, *case, **options):
+    ours, twins = moe_arguments(ops, *case, **options)
+    assert_matches(ops.moe(*ours), reference.moe(*twins))
+
+
+@pytest.mark.parametrize("code", [None, "int4"], ids=["dense", "int4"])
 @pytest.mark.parametrize(
     ("tokens", "experts", "top_k", "hidden", "width", "shared_width"),
     [(1, 6, 3, 640, 64, 64), (7, 5, 2, 96, 288, 40), (70, 3, 2, 128, 32, 0)],
     ids=["split", "odd sizes", "several tiles each"],
 )
-def test_moe(ops, dtype, int4, tokens, experts, top_k, hidden, width, shared_width):
-    assert_moe_matches(ops, dtype, int4, tokens, experts, top_k, hidden, width, shared_width)
+def test_moe(ops, dtype, code, tokens, experts, top_k, hidden, width, shared_width):
+    assert_moe_matches(ops, dtype, code, tokens, experts, top_k, hidden, width, shared_width)
+
+
+@pytest.mark.parametrize(
+    ("code", "group", "block_rows", "tokens", "hidden", "width"),
+    [
+        ("int4", 0, 1, 1, 544, 32),
+        ("int4", 8, 1, 5, 96, 160),
+        pytest.param("int4", 256, 1, 5, 512, 256, marks=pytest.mark.slow),
+        ("int8", 0, 1, 5, 96, 160),
+        ("int8", 64, 1, 1, 192, 64),
+        ("fp8", 32, 32, 5, 96, 160),
+        pytest.param("fp8", 128, 128, 1, 512, 128, marks=pytest.mark.slow),
+        ("fp4", 16, 1, 5, 96, 160),
+    ],
+)
+def test_every_code(ops, variant, dtype, code, group, block_rows, tokens, hidden, width):
+    case = dtype, code, tokens, 3, 2, hidden, width, 0
+    if variant[0] == "ascend910b" and code.startswith("fp"):
+        with pytest.raises(
+            BackendError, match=r"Ascend 910B has no 8-bit floats, so it cannot run (FP8|NVFP4)"
+        ):
+            moe_arguments(ops, *case)
+    else:
+        assert_moe_matches(ops, *case, group=group, block_rows=block_rows)
+
+
+@pytest.mark.parametrize(("tokens", "hidden", "width", "group"), [(2, 512, 128, 128), (19, 96, 160, 32)])
+def test_fp8_inputs_are_rounded_as_the_twin_rounds_them(ops, variant, dtype, tokens, hidden, width, group):
+    if variant[0] == "ascend910b":
+        pytest.skip("Ascend has no FP8")
+    ours, twins = moe_arguments(
+        ops, dtype, "fp8", tokens, 3, 2, hidden, width, 0, True, group=group, block_rows=group
+    )
+    unrounded = [replace(each, layout="fp8") if isinstance(each, ExpertWeights) else each for each in twins]
+    expected = reference.moe(*twins).float()
+    error, rounding = ((each - expected).norm() for each in (ops.moe(*ours), reference.moe(*unrounded)))
+    # Short types round the activations differently, which then moves some by a whole FP8 step.
+    exact = dtype == torch.float32 and ours[0].is_cpu
+    assert error < (1e-3 if exact else 0.6) * rounding < 0.1 * expected.norm()
+
+
+def test_fp8_inputs_need_hopper(triton_ops, device):
+    with (
+        use_target(TARGETS["sm_80"]),
+        pytest.raises(BackendError, match="need a Hopper GPU, and this is sm_80"),
+    ):
+        triton_ops.expert_layout("fp8", device, True)
 
 
 def test_moe_with_the_shared_expert_apart_and_the_batch_in_parts(ops, dtype, monkeypatch):
     monkeypatch.setattr(ops.experts, "MOST_FUSED_TOKENS", 4)
     monkeypatch.setattr(ops.experts, "MOST_PAIRS", 12)
-    assert_moe_matches(ops, dtype, True, tokens=9, experts=3, top_k=2, hidden=64, width=32, shared_width=32)
+    assert_moe_matches(ops, dtype, "int4", tokens=9, experts=3, top_k=2, hidden=64, width=32, shared_width=32)
 
 
 @pytest.mark.slow
 def test_moe_at_the_width_of_one_kimi_rank(ops, dtype):
     assert_moe_matches(
-        ops, dtype, True, tokens=1, experts=3, top_k=2, hidden=7168, width=256, shared_width=256
+        ops, dtype, "int4", tokens=1, experts=3, top_k=2, hidden=7168, width=256, shared_width=256
     )
 
 
@@ -71,15 +147,14 @@ def test_the_twin_reads_the_published_code():
     assert (weights.expanded(0, torch.float32) * 2).tolist() == [[-8, -7, -1, 0, 1, 2, 6, 7] * 4]
 
 
-@pytest.mark.parametrize("layout", ["int4-gpu", "int4-npu"])
-def test_packing_has_an_inverse_and_takes_half_a_byte(layout):
-    packed, published = random_experts([layout, "int4"], 2, 6, 160, torch.bfloat16)
+@pytest.mark.parametrize("layout", ["int4-gpu", "int4-npu", "int8-gpu", "int8-npu", "fp8-gpu", "fp4-gpu"])
+def test_packing_has_an_inverse_and_takes_no_more_room(layout):
+    code = layout.partition("-")[0]
+    packed, published = random_experts([layout, code], 2, 6, 160, torch.bfloat16)
     for actual, expected in zip(packed.read(1), published.read(1), strict=True):
         assert torch.equal(actual, expected)
-    assert (
-        ExpertWeights.empty(layout, 384, 512, 7168, torch.bfloat16, "meta").values.nbytes
-        == 384 * 512 * 7168 // 2
-    )
+    real = ExpertWeights.empty(layout, 384, 512, 7168, torch.bfloat16, "meta")
+    assert real.values.nbytes == 384 * 512 * 7168 * BITS[code] // 8
 
 
 def test_another_devices_packing_is_refused(triton_ops, device):

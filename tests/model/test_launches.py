@@ -17,7 +17,7 @@ from tests.support.checkpoints import tiny_kimi, tiny_qwen3_moe, write_checkpoin
 class Recorder(TorchDispatchMode):
     """A backend that notes each operation and its result, and each PyTorch launch between operations."""
 
-    int4_layout = staticmethod(reference.int4_layout)
+    expert_layout = staticmethod(reference.expert_layout)
 
     def __init__(self):
         super().__init__()
@@ -44,7 +44,7 @@ class Recorder(TorchDispatchMode):
 class MetaReplay:
     """A backend that answers with a recording's shapes, and no values."""
 
-    int4_layout = staticmethod(reference.int4_layout)
+    expert_layout = staticmethod(reference.expert_layout)
 
     def __init__(self, results):
         self.results = list(results)

@@ -41,6 +41,8 @@ def baselines(call: Call) -> Iterator[Baseline]:
     """Every installed rival to this call. For `moe`, no id may be negative."""
     if call.name == "moe" and call.arguments["shared"] is not None:
         raise ValueError("The MoE baselines cover the routed experts only: call moe with shared=None.")
+    if "cache" in call.arguments and call.arguments["cache"].itemsize == 1:
+        return  # no peer reads our FP8 rows
     for module, package in PEERS:
         if find_spec(package):
             for name, preparer in module.preparers(call).items():

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kimi_autotune.baselines.common import Preparers, Timed, padding_rows, router_logits
 from kimi_kernels.calls import Call
-from kimi_kernels.expert_weights import INT4_GROUP, ExpertWeights
+from kimi_kernels.expert_weights import ExpertWeights
 from kimi_kernels.records import RoutingRule
 
 
@@ -28,7 +28,7 @@ def preparers(call: Call) -> Preparers:
 def moe(
     x: Tensor, ids: Tensor, weights: Tensor, gate_up: ExpertWeights, down: ExpertWeights, shared: None
 ) -> Timed:
-    first, second = _dense(gate_up).mT, _dense(down).mT
+    first, second = _dense(gate_up, x.dtype).mT, _dense(down, x.dtype).mT
     experts = torch.arange(gate_up.num_experts, dtype=ids.dtype, device=ids.device)
     tokens, top_k = ids.shape
     shares = weights.to(x.dtype)[:, None]
@@ -117,15 +117,11 @@ def _swiglu(gate_up: Tensor) -> Tensor:
     return F.silu(gate).mul_(up)
 
 
-def _dense(weights: ExpertWeights) -> Tensor:
-    """[experts, rows, columns] in the activations' dtype."""
-    if weights.scales is None:
+def _dense(weights: ExpertWeights, dtype: torch.dtype) -> Tensor:
+    """[experts, rows, columns]."""
+    if weights.layout == "dense":
         return weights.values
-    dense = weights.scales.new_empty(weights.num_experts, weights.rows, weights.columns)
+    dense = weights.values.new_empty(weights.num_experts, weights.rows, weights.columns, dtype=dtype)
     for expert, matrix in enumerate(dense):
-        values, scales = weights.read(expert)
-        assert scales is not None
-        octets = values.contiguous().view(torch.uint8)
-        matrix[:, 0::2], matrix[:, 1::2] = octets & 15, octets // 16
-        matrix.view(weights.rows, -1, INT4_GROUP).sub_(8).mul_(scales[..., None])
+        matrix.copy_(weights.expanded(expert, dtype))
     return dense

@@ -26,8 +26,11 @@ MakeChooser = Callable[[Tensor, Tensor | None, RoutingRule, Tensor | None], Choo
 
 def preparers(call: Call) -> Preparers:
     if call.name == "moe":
-        dense = call.arguments["gate_up"].scales is None
-        return {"vLLM Triton MoE": triton_moe} if dense else {"vLLM Marlin": marlin_moe}
+        stacks = call.arguments["gate_up"], call.arguments["down"]
+        if stacks[0].layout == "dense":
+            return {"vLLM Triton MoE": triton_moe}
+        is_kimis = all((each.code, each.group) == ("int4", INT4_GROUP) for each in stacks)
+        return {"vLLM Marlin": marlin_moe} if is_kimis else {}
     if call.name in ("route", "top_k_experts"):
         preparer = route if call.name == "route" else top_k_experts
         found: Preparers = {"vLLM grouped top-k": partial(preparer, _grouped_chooser)}

@@ -12,7 +12,13 @@ from kimi_kernels.tiles import Launch
 
 # Register allocation differs between releases. This is the one that Hopper's tiles are held to.
 SPILL_FREE_ON = ("sm_90", "3.6.")
-MATRIX_INSTRUCTIONS = {"UTCHMMA": "tcgen05", "HGMMA": "wgmma", "HMMA": "mma.sync", "v_mfma": "mfma"}
+MATRIX_INSTRUCTIONS = {
+    "UTCHMMA": "tcgen05",
+    "HGMMA": "wgmma",
+    "QGMMA": "wgmma",
+    "HMMA": "mma.sync",
+    "v_mfma": "mfma",
+}
 WEIGHT_TILES_PER_STEP = {"gate_up": 2, "down": 1}
 
 

@@ -9,7 +9,7 @@ compile-time constants; those that follow the batch are never specialised on.
 from kimi_kernels.ops.absorb import mla_absorb_query
 from kimi_kernels.ops.activation import swiglu
 from kimi_kernels.ops.decode import gqa_decode, mla_decode
-from kimi_kernels.ops.experts import int4_layout, moe
+from kimi_kernels.ops.experts import expert_layout, moe
 from kimi_kernels.ops.flash import flash_attention, gqa_prefill
 from kimi_kernels.ops.grouping import group_by_expert
 from kimi_kernels.ops.merge import merge_attention
@@ -23,12 +23,12 @@ from kimi_kernels.ops.sampling import sampling_cutoff
 NAME = "triton"
 
 __all__ = [
+    "expert_layout",
     "flash_attention",
     "gqa_decode",
     "gqa_prefill",
     "gqa_rope_cache",
     "group_by_expert",
-    "int4_layout",
     "layer_norm",
     "merge_attention",
     "mla_absorb_query",

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from kimi_kernels.cache_rows import CacheRow
+from kimi_kernels.target import require_fp8
+
 ANY = -1
 
 
@@ -39,6 +42,17 @@ def require_indices(shape: Sequence[int], **tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
         if tensor is not None and tensor.dtype != torch.int32:
             raise ValueError(f"{name} must be int32, not {tensor.dtype}.")
+
+
+def require_cache(cache: Tensor, row: CacheRow) -> tuple[int, int]:
+    """Return a row's length and where its second block begins, in the cache's elements."""
+    require_packed([ANY, 1 if row.is_latent else ANY, ANY, row.width_in(cache.dtype)], cache=cache)
+    if cache.dtype == torch.uint8:
+        require_fp8(cache.device, "an FP8 cache")
+        return cache.shape[3], row.second_at
+    if cache.dtype != row.dtype:
+        raise ValueError(f"The cache must be {row.dtype}, or uint8 for FP8, not {cache.dtype}.")
+    return cache.shape[3], row.first
 
 
 def page_size_of(cache: Tensor) -> int:

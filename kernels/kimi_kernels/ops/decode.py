@@ -16,12 +16,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kimi_kernels.cache_rows import CacheRow
 from kimi_kernels.ops.arguments import (
     ANY,
     leading_strides,
     page_size_of,
+    require_cache,
     require_indices,
-    require_packed,
     require_shape,
 )
 from kimi_kernels.ops.blocks import (
@@ -36,6 +37,7 @@ from kimi_kernels.ops.blocks import (
     wide,
 )
 from kimi_kernels.ops.decode_merge import Pieces, merge_pieces, run_length
+from kimi_kernels.ops.fp8 import fp8_flag, load_cached, readable, typed
 from kimi_kernels.records import DecodePlan
 from kimi_kernels.target import Target
 from kimi_kernels.tiles import TilePolicy, Tiles, ceil_div, matrix_tiles, power_of_two
@@ -55,7 +57,7 @@ def decode_kernel(
     query: tl.tensor, cache: tl.tensor, page_table: tl.tensor, lengths: tl.tensor, work_starts: tl.tensor,
     pieces: tl.tensor, piece_lse: tl.tensor,
     table_stride: tl.tensor, requests: tl.tensor, runs: tl.tensor, scale: tl.tensor,
-    TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, ROW: tl.constexpr, SECOND_AT: tl.constexpr,
     QUERIES: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, MLA: tl.constexpr,
     FIRST: tl.constexpr, FIRST_BLOCK: tl.constexpr, SECOND: tl.constexpr, SECOND_BLOCK: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, LEAST_RUN: tl.constexpr, SWAP: tl.constexpr,
@@ -63,7 +65,7 @@ def decode_kernel(
     """A kv head has ROWS rows for each request: its GROUP query heads, for each of QUERIES tokens."""
     ROWS: tl.constexpr = QUERIES * GROUP
     BLOCKS: tl.constexpr = (ROWS + M - 1) // M
-    WIDTH: tl.constexpr = FIRST + SECOND
+    DTYPE: tl.constexpr = query.dtype.element_ty
     KEY_AXIS: tl.constexpr = 0 if SWAP else 1
     keys = tl.arange(0, N)
     all_work = tl.load(work_starts + requests)
@@ -96,11 +98,17 @@ def decode_kernel(
             total = tl.zeros((FIRST_BLOCK if SWAP else M, M if SWAP else FIRST_BLOCK), tl.float32)
             for at in range(tl.maximum(first_page, 0) * PAGE, end, N):
                 page = tl.load(page_table + wide(request) * table_stride + at // PAGE)
-                cached = cache + ((wide(page) * KV_HEADS + kv_head) * PAGE + at % PAGE) * WIDTH
+                cached = cache + ((wide(page) * KV_HEADS + kv_head) * PAGE + at % PAGE) * ROW
                 # Unused slots may hold NaN, which would survive a zero weight, so they are never loaded.
                 exists = keys < length - at
-                first = load_rows(cached, keys * WIDTH, exists, FIRST, FIRST_BLOCK)
-                second = load_rows(cached + FIRST, keys * WIDTH, exists, SECOND, SECOND_BLOCK)
+                first = load_cached(cached, keys * ROW, exists, FIRST, FIRST_BLOCK, ROW - 8, DTYPE)
+                if MLA and cache.dtype.element_ty != DTYPE:
+                    offsets_of_keys = keys * (ROW // (4 if DTYPE == tl.float32 else 2))
+                    second = load_rows(typed(cached + SECOND_AT, DTYPE), offsets_of_keys, exists, SECOND, SECOND_BLOCK)
+                else:
+                    second = load_cached(
+                        cached + SECOND_AT, keys * ROW, exists, SECOND, SECOND_BLOCK, ROW - 4 - SECOND_AT, DTYPE
+                    )
                 scores = _scores(q_first, first, None, SWAP)
                 if MLA:
                     scores = _scores(q_second, second, scores, SWAP)
@@ -130,12 +138,12 @@ def decode_kernel(
 @TilePolicy
 def decode_tiles(
     target: Target, dtype: torch.dtype, *,
-    tokens: int, queries: int, heads: int, kv_heads: int, key_width: int, value_width: int, page: int,
+    tokens: int, queries: int, heads: int, kv_heads: int, key_width: int, value_width: int, page: int, fp8: int = 0,
 ) -> Tiles:
     """m rows by n keys, where n divides the page. A run has at least k pages. `programs` fill the device once."""
     rows = queries * heads // kv_heads
     is_latent = key_width != value_width
-    m, n, warps, stages, resident = 16, 32, 4, 2, 2
+    m, n, warps, stages, resident, swap = 16, 32, 4, 2, 2, False
     if target.vendor == "interpreter":
         m, n = min(64, power_of_two(rows, 16)), 64
     elif target.is_ascend:
@@ -144,25 +152,33 @@ def decode_tiles(
         n, warps, stages = 16, 8, 1
     elif not is_latent:
         n, stages, resident = 64, 3, 4
+        if target.is_hopper and rows > 16:
+            m, resident = min(64, power_of_two(rows)), 2
     elif target.is_hopper and rows <= 16:
-        n = 64  # two programs share a core, and one loads while the other multiplies
+        # Two programs share a core, and one loads while the other multiplies. FP8 needs their registers to expand.
+        n, warps, resident = (64, 8, 1) if fp8 else (64, 4, 2)
+    elif target.is_hopper and rows <= 32 and not fp8:
+        m, n, warps, resident = 32, 64, 8, 1
     elif target.is_hopper:
-        m, n, warps, resident = 32, 64, 8, 1  # 64 rows of fp32 sums spill
-    return matrix_tiles(target, m, math.gcd(n, page), 2, warps, stages, programs=resident * target.cores)
+        # Up to 64 rows read the cache once. Only transposed do their fp32 sums fit the registers.
+        m, n, warps, stages, resident, swap = 64, 32, 8, 5, 1, True
+    programs = resident * target.cores
+    return matrix_tiles(target, m, math.gcd(n, page), 2, warps, stages, programs=programs, swap=swap)
 
 
 def mla_decode(query: Tensor, cache: Tensor, plan: DecodePlan, scale: float, value_up: Tensor) -> Tensor:
-    require_packed([ANY, 1, ANY, query.shape[2]], cache=cache)
     require_shape([query.shape[1], ANY, ANY], value_up=value_up)
-    return merge_pieces(_attend(query, cache, plan, scale, value_up.shape[2]), value_up)
+    row = CacheRow(value_up.shape[2], query.shape[2] - value_up.shape[2], query.dtype, is_latent=True)
+    return merge_pieces(_attend(query, cache, plan, scale, row), value_up)
 
 
 def gqa_decode(query: Tensor, cache: Tensor, plan: DecodePlan, scale: float) -> Tensor:
-    require_packed([ANY, ANY, ANY, 2 * query.shape[2]], cache=cache)
-    return merge_pieces(_attend(query, cache, plan, scale, query.shape[2]), None)
+    row = CacheRow(query.shape[2], query.shape[2], query.dtype, is_latent=False)
+    return merge_pieces(_attend(query, cache, plan, scale, row), None)
 
 
-def _attend(query: Tensor, cache: Tensor, plan: DecodePlan, scale: float, value_width: int) -> Pieces:
+def _attend(query: Tensor, cache: Tensor, plan: DecodePlan, scale: float, row: CacheRow) -> Pieces:
+    row_layout = require_cache(cache, row)
     (tokens, heads, key_width), requests = query.shape, len(plan.lengths)
     require_indices([requests], lengths=plan.lengths)
     require_shape([requests, ANY], page_table=plan.page_table)
@@ -171,19 +187,19 @@ def _attend(query: Tensor, cache: Tensor, plan: DecodePlan, scale: float, value_
     if requests == 0 or tokens % requests:
         raise ValueError(f"{tokens} query tokens cannot be shared equally among {requests} requests.")
     queries, kv_heads, page_size = tokens // requests, cache.shape[1], page_size_of(cache)
-    group, second = heads // kv_heads, cache.shape[3] - value_width
+    group, value_width, second = heads // kv_heads, row.first, row.second
     tiles = decode_tiles(
         query, tokens=requests, queries=queries, heads=heads, kv_heads=kv_heads,
-        key_width=key_width, value_width=value_width, page=page_size,
+        key_width=key_width, value_width=value_width, page=page_size, **fp8_flag(cache),
     )
     tiles_per_run = kv_heads * ceil_div(queries * group, tiles.m)
     runs = max(1, tiles.programs // tiles_per_run)
     values = query.new_empty(runs + requests, kv_heads, queries, group, value_width)
     lse = query.new_empty(values.shape[:-1], dtype=torch.float32)
     tiles.launch(decode_kernel, runs * tiles_per_run)(
-        query, cache, plan.page_table, plan.lengths, plan.work_starts, values, lse,
-        *leading_strides(plan.page_table), requests, runs, scale * LOG2_E, *leading_strides(query),
-        queries, group, kv_heads, page_size, key_width != value_width,
+        query, readable(cache), plan.page_table, plan.lengths, plan.work_starts, values, lse,
+        *leading_strides(plan.page_table), requests, runs, scale * LOG2_E, *leading_strides(query), *row_layout,
+        queries, group, kv_heads, page_size, row.is_latent,
         value_width, power_of_two(value_width, 16), second, power_of_two(second, 16),
         tiles.m, tiles.n, tiles.k, tiles.swap,
     )

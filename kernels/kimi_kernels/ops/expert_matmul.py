@@ -12,11 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_kernels.expert_weights import ExpertWeights
+from kimi_kernels.expert_weights import INT4_GROUP, ExpertWeights
 from kimi_kernels.ops.activation import swiglu_of_sum
 from kimi_kernels.ops.arguments import leading_strides
 from kimi_kernels.ops.blocks import gated, wide
-from kimi_kernels.ops.weight_tiles import load_tokens, multiply
+from kimi_kernels.ops.fp8 import round_inputs
+from kimi_kernels.ops.weight_tiles import finish, load_tokens, multiply
 from kimi_kernels.records import ExpertGroups
 from kimi_kernels.target import Target
 from kimi_kernels.tiles import TilePolicy, Tiles, ceil_div, matrix_tiles, power_of_two
@@ -45,10 +46,10 @@ def _row_tile(
 
 @triton.jit(do_not_specialize=["most_tiles"])
 def gate_up_kernel(
-    x: tl.tensor, values: tl.tensor, scales: tl.tensor, out: tl.tensor,
+    x: tl.tensor, x_scales: tl.tensor, values: tl.tensor, scales: tl.tensor, factors: tl.tensor, out: tl.tensor,
     ids: tl.tensor, pairs: tl.tensor, tiles: tl.tensor, num_tiles: tl.tensor, most_tiles: tl.tensor,
     X_STRIDE: tl.constexpr, VALUES_STRIDE: tl.constexpr, SCALES_STRIDE: tl.constexpr, LAYOUT: tl.constexpr,
-    HIDDEN: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, HIDDEN: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr, SWAP: tl.constexpr,
 ) -> None:
     """`out` is [pairs, WIDTH], or with splits fp32 [pairs, SPLITS, 2 * WIDTH] before the activation."""
@@ -56,6 +57,7 @@ def gate_up_kernel(
     SPAN: tl.constexpr = (HIDDEN + K * SPLITS - 1) // (K * SPLITS) * K
     OUT_STRIDE: tl.constexpr = WIDTH if SPLITS == 1 else SPLITS * 2 * WIDTH
     WHOLE: tl.constexpr = WIDTH % N == 0
+    ON_ASCEND: tl.constexpr = LAYOUT == "int4-npu" or LAYOUT == "int8-npu"
     row_tiles = most_tiles
     if tiles is not None:
         row_tiles = tl.load(num_tiles)
@@ -67,17 +69,22 @@ def gate_up_kernel(
             matrix = values + wide(expert) * VALUES_STRIDE
             matrix_scales = scales + wide(expert) * SCALES_STRIDE
             offsets = members_pairs // TOP_K * X_STRIDE
+            by_token = None if x_scales is None else x_scales + members_pairs // TOP_K * (HIDDEN // GROUP)
             gate = tl.zeros((N if SWAP else M, M if SWAP else N), tl.float32)
             up = tl.zeros((N if SWAP else M, M if SWAP else N), tl.float32)
             for at in range(split * SPAN, tl.minimum((split + 1) * SPAN, HIDDEN), K):
-                x_tile = load_tokens(x, offsets, None if LAYOUT == "int4-npu" else live, at, HIDDEN, K)
+                x_tile = load_tokens(x, offsets, None if ON_ASCEND else live, at, HIDDEN, K)
                 gate = multiply(
-                    gate, x_tile, matrix, matrix_scales, column, WIDTH, at, LAYOUT, 2 * WIDTH, HIDDEN, N, WHOLE, SWAP
+                    gate, x_tile, by_token, matrix, matrix_scales, column, WIDTH, at,
+                    LAYOUT, GROUP, BLOCK_ROWS, 2 * WIDTH, HIDDEN, N, WHOLE, SWAP,
                 )
                 up = multiply(
-                    up, x_tile, matrix, matrix_scales, WIDTH + column, 2 * WIDTH, at,
-                    LAYOUT, 2 * WIDTH, HIDDEN, N, WHOLE, SWAP,
+                    up, x_tile, by_token, matrix, matrix_scales, WIDTH + column, 2 * WIDTH, at,
+                    LAYOUT, GROUP, BLOCK_ROWS, 2 * WIDTH, HIDDEN, N, WHOLE, SWAP,
                 )
+            if factors is not None:
+                gate = finish(gate, factors + expert * (2 * WIDTH), column, WIDTH, LAYOUT, SWAP)
+                up = finish(up, factors + expert * (2 * WIDTH) + WIDTH, column, WIDTH, LAYOUT, SWAP)
             if SWAP:
                 gate = tl.trans(gate)
                 up = tl.trans(up)
@@ -94,10 +101,11 @@ def gate_up_kernel(
 
 @triton.jit(do_not_specialize=["most_tiles", "splits"])
 def down_kernel(
-    x: tl.tensor, values: tl.tensor, scales: tl.tensor, out: tl.tensor,
+    x: tl.tensor, x_scales: tl.tensor, values: tl.tensor, scales: tl.tensor, factors: tl.tensor, out: tl.tensor,
     ids: tl.tensor, pairs: tl.tensor, tiles: tl.tensor, num_tiles: tl.tensor, most_tiles: tl.tensor,
     splits: tl.tensor, VALUES_STRIDE: tl.constexpr, SCALES_STRIDE: tl.constexpr, LAYOUT: tl.constexpr,
-    HIDDEN: tl.constexpr, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SWAP: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, HIDDEN: tl.constexpr, WIDTH: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SWAP: tl.constexpr,
 ) -> None:
     """A program takes one of `splits` spans of output columns.
 
@@ -116,21 +124,27 @@ def down_kernel(
             matrix = values + wide(expert) * VALUES_STRIDE
             matrix_scales = scales + wide(expert) * SCALES_STRIDE
             source = x + wide(start) * WIDTH
+            by_token = None
+            if x_scales is not None:
+                by_token = x_scales + (start + tl.where(live, tl.arange(0, M), 0)) * (WIDTH // GROUP)
             if WIDTH <= K:
                 whole_x = load_tokens(source, offsets, live, 0, WIDTH, K)
             for column in range(tile % splits * span, tl.minimum((tile % splits + 1) * span, HIDDEN), N):
                 total = tl.zeros((N if SWAP else M, M if SWAP else N), tl.float32)
                 if WIDTH <= K:
                     total = multiply(
-                        total, whole_x, matrix, matrix_scales, column, HIDDEN, 0, LAYOUT, HIDDEN, WIDTH, N, WHOLE, SWAP
+                        total, whole_x, by_token, matrix, matrix_scales, column, HIDDEN, 0,
+                        LAYOUT, GROUP, BLOCK_ROWS, HIDDEN, WIDTH, N, WHOLE, SWAP,
                     )
                 else:
                     for at in range(0, WIDTH, K):
                         x_tile = load_tokens(source, offsets, live, at, WIDTH, K)
                         total = multiply(
-                            total, x_tile, matrix, matrix_scales, column, HIDDEN, at,
-                            LAYOUT, HIDDEN, WIDTH, N, WHOLE, SWAP,
+                            total, x_tile, by_token, matrix, matrix_scales, column, HIDDEN, at,
+                            LAYOUT, GROUP, BLOCK_ROWS, HIDDEN, WIDTH, N, WHOLE, SWAP,
                         )
+                if factors is not None:
+                    total = finish(total, factors + expert * HIDDEN, column, HIDDEN, LAYOUT, SWAP)
                 if out.dtype.element_ty == tl.float32:
                     # Ascend scatters only what its vector unit has touched, as narrower types are by the cast.
                     total = tl.where(total == 0, 0.0, total)
@@ -149,7 +163,17 @@ def _rows_per_tile(target: Target, dtype: torch.dtype, tokens: int, top_k: int, 
     return min(most, power_of_two(ceil_div(3 * tokens * top_k, 2 * experts), 16))
 
 
-def _expert_tiles(target: Target, dtype: torch.dtype, m: int, rows: int, depth: int, int4: int) -> Tiles:
+def format_of(weights: ExpertWeights) -> dict[str, int]:
+    """What a tile policy is told about the weights: a flag for their code, and any group but Kimi-K2.5's."""
+    if weights.layout == "dense":
+        return {"int4": 0}
+    flags = {"int4": 0, weights.code: 1} | ({"fp8_inputs": 1} if weights.layout == "fp8-mma" else {})
+    return flags if weights.group == INT4_GROUP else flags | {"group": weights.group}
+
+
+def _expert_tiles(target: Target, dtype: torch.dtype, m: int, rows: int, depth: int, kind: dict[str, int]) -> Tiles:
+    if kind.get("fp8_inputs"):
+        return matrix_tiles(target, m, 64, kind.get("group", INT4_GROUP), stages=4, swap=True)
     if target.vendor == "interpreter":
         return matrix_tiles(target, m, min(256, power_of_two(rows, 16)), min(256, power_of_two(depth, 32)), swap=True)
     if target.is_ascend:
@@ -160,15 +184,16 @@ def _expert_tiles(target: Target, dtype: torch.dtype, m: int, rows: int, depth: 
         return matrix_tiles(target, m, 64, 64, stages=2 if target.vendor == "amd" else 3, swap=True)
     if m >= 64:
         return matrix_tiles(target, m, 128, 64, warps=8, stages=4, swap=True)
-    return matrix_tiles(target, m, 64, 128, stages=4 if int4 else 3, swap=True)
+    return matrix_tiles(target, m, 64, 128, stages=4 if any(kind.values()) else 3, swap=True)
 
 
 @TilePolicy
 def gate_up_tiles(
-    target: Target, dtype: torch.dtype, *, tokens: int, top_k: int, experts: int, hidden: int, width: int, int4: int
+    target: Target, dtype: torch.dtype, *, tokens: int, top_k: int, experts: int, hidden: int, width: int, **kind: int
 ) -> Tiles:
     """m pairs by n gate and n up rows, k columns at a time. Unsorted pairs are split along k to fill the device."""
-    tiles = _expert_tiles(target, dtype, _rows_per_tile(target, dtype, tokens, top_k, experts), width, hidden, int4)
+    m = _rows_per_tile(target, dtype, tokens, top_k, experts)
+    tiles = _expert_tiles(target, dtype, min(m, 64) if kind.get("fp8_inputs") else m, width, hidden, kind)
     if tokens > MOST_UNSORTED_TOKENS or target.is_ascend:
         return tiles
     wanted = 2 * target.cores // (tokens * top_k * ceil_div(width, tiles.n))
@@ -178,21 +203,28 @@ def gate_up_tiles(
 @TilePolicy
 def down_tiles(
     target: Target, dtype: torch.dtype, *,
-    tokens: int, top_k: int, experts: int, hidden: int, width: int, int4: int, rows: int,
+    tokens: int, top_k: int, experts: int, hidden: int, width: int, rows: int, **kind: int,
 ) -> Tiles:
     """The gate/up's m = `rows` pairs by n output columns, k at a time. The output is cut into `splits` spans."""
-    tiles = _expert_tiles(target, dtype, rows, hidden, width, int4)
-    if target.is_hopper and dtype != torch.float32 and width <= 256:
-        tiles = replace(tiles, k=power_of_two(width, 32), stages=3 if int4 else 2)
+    tiles = _expert_tiles(target, dtype, rows, hidden, width, kind)
+    if target.is_hopper and dtype != torch.float32 and width <= 256 and not kind.get("fp8_inputs"):
+        tiles = replace(tiles, k=power_of_two(width, 32), stages=3 if any(kind.values()) else 2)
     blocks = ceil_div(hidden, tiles.n)
     waves = 1 if target.vendor == "interpreter" else 4 if tokens <= MOST_UNSORTED_TOKENS else 16
     blocks_each = ceil_div(blocks * min(tokens * top_k, experts), waves * target.cores)
     return replace(tiles, splits=ceil_div(blocks, blocks_each))
 
 
-def _weight_arguments(weights: ExpertWeights) -> tuple[Tensor, Tensor]:
-    """Dense weights pass their values as scales, which are then never read."""
-    return weights.values, weights.values if weights.scales is None else weights.scales
+def _operands(x: Tensor, weights: ExpertWeights) -> tuple[Tensor, Tensor | None, Tensor, Tensor, Tensor | None]:
+    """Weights without scales pass their values in their place, which are then never read."""
+    values, x_scales = weights.values, None
+    if weights.layout == "fp8-mma":
+        values, (x, x_scales) = values.view(torch.float8_e4m3fn), round_inputs(x, weights.group)
+    return x, x_scales, values, values if weights.scales is None else weights.scales, weights.factors
+
+
+def _layout_arguments(operands: tuple, weights: ExpertWeights) -> tuple:
+    return operands[2].stride(0), operands[3].stride(0), weights.layout, weights.group, weights.block_rows
 
 
 def _group_arguments(ids: Tensor, groups: ExpertGroups | None) -> tuple:
@@ -201,13 +233,13 @@ def _group_arguments(ids: Tensor, groups: ExpertGroups | None) -> tuple:
 
 def gate_up_matmul(x: Tensor, weights: ExpertWeights, ids: Tensor, groups: ExpertGroups | None, tiles: Tiles) -> Tensor:
     """Each pair's activations, [pairs, width], in sorted order."""
-    width, (values, scales), grouping = weights.rows // 2, _weight_arguments(weights), _group_arguments(ids, groups)
+    width, operands, grouping = weights.rows // 2, _operands(x, weights), _group_arguments(ids, groups)
     if tiles.splits == 1:
         out = x.new_empty(ids.numel(), width)
     else:
         out = x.new_empty(ids.numel(), tiles.splits, 2 * width, dtype=torch.float32)
     tiles.launch(gate_up_kernel, grouping[-1] * tiles.splits * ceil_div(width, tiles.n))(
-        x, values, scales, out, *grouping, *leading_strides(x), values.stride(0), scales.stride(0), weights.layout,
+        *operands, out, *grouping, *leading_strides(operands[0]), *_layout_arguments(operands, weights),
         weights.columns, width, ids.shape[1], tiles.m, tiles.n, tiles.k, tiles.splits, tiles.swap,
     )
     return out if tiles.splits == 1 else swiglu_of_sum(out, x.dtype)
@@ -215,10 +247,10 @@ def gate_up_matmul(x: Tensor, weights: ExpertWeights, ids: Tensor, groups: Exper
 
 def down_matmul(x: Tensor, weights: ExpertWeights, ids: Tensor, groups: ExpertGroups | None, tiles: Tiles) -> Tensor:
     """Each pair's expert output, [tokens, top_k, hidden]. Rows of skipped pairs are undefined."""
-    (values, scales), grouping = _weight_arguments(weights), _group_arguments(ids, groups)
+    operands, grouping = _operands(x, weights), _group_arguments(ids, groups)
     out = x.new_empty(*ids.shape, weights.rows)
     tiles.launch(down_kernel, grouping[-1] * tiles.splits)(
-        x, values, scales, out, *grouping, tiles.splits, values.stride(0), scales.stride(0), weights.layout,
+        *operands, out, *grouping, tiles.splits, *_layout_arguments(operands, weights),
         weights.rows, weights.columns, tiles.m, tiles.n, tiles.k, tiles.swap,
     )
     return out

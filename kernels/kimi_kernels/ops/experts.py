@@ -19,6 +19,7 @@ from kimi_kernels.ops.expert_matmul import (
     MOST_UNSORTED_TOKENS,
     down_matmul,
     down_tiles,
+    format_of,
     gate_up_matmul,
     gate_up_tiles,
 )
@@ -96,8 +97,8 @@ def expert_sum_tiles(
     return matrix_tiles(target, 16, 64, min(128, power_of_two(shared_width, 16)))
 
 
-def int4_layout(code: Code, device: torch.device, fp8_inputs: bool = False) -> Layout:
-    layout, target = reference.int4_layout(code, device, fp8_inputs), target_of(device)
+def expert_layout(code: Code, device: torch.device, fp8_inputs: bool = False) -> Layout:
+    layout, target = reference.expert_layout(code, device, fp8_inputs), target_of(device)
     if layout != "fp8-mma":
         return cast(Layout, f"{code}-{'npu' if target.is_ascend else 'gpu'}")
     if not target.is_hopper and target.vendor != "interpreter":
@@ -129,7 +130,7 @@ def moe(
     if gate_up.layout != down.layout:
         raise ValueError(f"Expert weights must share a layout, not {gate_up.layout!r} and {down.layout!r}.")
     if down.layout != "dense":
-        if down.layout != (wanted := int4_layout(down.code, x.device, down.layout == "fp8-mma")):
+        if down.layout != (wanted := expert_layout(down.code, x.device, down.layout == "fp8-mma")):
             raise ValueError(f"Expert weights must be {wanted!r} on this device, not {down.layout!r}.")
     (tokens, hidden), top_k = x.shape, ids.shape[1]
     most_tokens = min(MOST_ELEMENTS // max(top_k * hidden, x.stride(0)), MOST_PAIRS // top_k)
@@ -144,10 +145,10 @@ def moe(
         "hidden": hidden,
         "width": down.columns,
     }
-    tiles = gate_up_tiles(x, **shape, int4=int(down.scales is not None))
+    tiles = gate_up_tiles(x, **shape, **format_of(gate_up))
     groups = group_by_expert(ids, down.num_experts, tiles.m) if tokens > MOST_UNSORTED_TOKENS else None
     activations = gate_up_matmul(x, gate_up, ids, groups, tiles)
-    tiles = down_tiles(x, **shape, int4=int(down.scales is not None), rows=tiles.m)
+    tiles = down_tiles(x, **shape, **format_of(down), rows=tiles.m)
     return _sum_experts(x, down_matmul(activations, down, ids, groups, tiles), ids, weights, shared)
 
 

@@ -11,12 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kimi_kernels.cache_rows import CacheRow
 from kimi_kernels.ops.arguments import (
     ANY,
     leading_strides,
     page_size_of,
+    require_cache,
     require_indices,
-    require_packed,
     require_shape,
 )
 from kimi_kernels.ops.blocks import (
@@ -30,6 +31,7 @@ from kimi_kernels.ops.blocks import (
     store_rows,
     wide,
 )
+from kimi_kernels.ops.fp8 import fp8_flag, load_cached, readable
 from kimi_kernels.target import Target
 from kimi_kernels.tiles import TilePolicy, Tiles, matrix_tiles, power_of_two
 
@@ -50,6 +52,10 @@ def flash_kernel(
 ) -> None:
     """`key_spans` holds the sequences' starts, or with a page table their lengths."""
     V_WIDTH: tl.constexpr = V_MAIN + V_TAIL
+    DTYPE: tl.constexpr = query.dtype.element_ty
+    # How far the scales of an FP8 cache lie from its keys and its values (see `CacheRow`).
+    K_SCALE: tl.constexpr = K_STRIDE - 8
+    V_SCALE: tl.constexpr = V_STRIDE - 4 - (V_WIDTH + 15) // 16 * 16
     rows = tl.arange(0, M)
     keys = tl.arange(0, N)
     # A loop of exactly one tile is folded away, which frees the registers that hold its hoisted addresses.
@@ -96,11 +102,16 @@ def flash_kernel(
                         key_row = wide(page) * (KV_HEADS * PAGE) + at % PAGE
                     exists = keys < num_keys - at
                     source_k = key + key_row * K_STRIDE + kv_head * K_HEAD_STRIDE
-                    k_main = load_rows(source_k, keys * K_STRIDE, exists if MASKED else None, K_MAIN, K_MAIN_BLOCK)
+                    k_main = load_cached(
+                        source_k, keys * K_STRIDE, exists if MASKED else None, K_MAIN, K_MAIN_BLOCK, K_SCALE, DTYPE
+                    )
                     scores = dot(q_main, tl.trans(k_main), None)
                     if K_TAIL > 0:
                         source_t = key_tail + key_row * T_STRIDE + kv_head * T_HEAD_STRIDE
-                        k_tail = load_rows(source_t, keys * T_STRIDE, exists if MASKED else None, K_TAIL, K_TAIL_BLOCK)
+                        k_tail = load_cached(
+                            source_t, keys * T_STRIDE, exists if MASKED else None,
+                            K_TAIL, K_TAIL_BLOCK, K_SCALE - K_MAIN, DTYPE,
+                        )
                         scores = dot(q_tail, tl.trans(k_tail), scores)
                     if MASKED:
                         visible = exists[None, :]
@@ -110,11 +121,16 @@ def flash_kernel(
                     weights, shrink, highest, mass = softmax_step(scores, highest, mass, scale, 1)
                     weights = weights.to(q_main.dtype)
                     source_v = value + key_row * V_STRIDE + kv_head * V_HEAD_STRIDE
-                    v_main = load_rows(source_v, keys * V_STRIDE, exists if MASKED else None, V_MAIN, V_MAIN_BLOCK)
+                    v_main = load_cached(
+                        source_v, keys * V_STRIDE, exists if MASKED else None, V_MAIN, V_MAIN_BLOCK, V_SCALE, DTYPE
+                    )
                     total = dot(weights, v_main, total * shrink[:, None])
                     if V_TAIL > 0:
                         source_v += V_MAIN
-                        v_tail = load_rows(source_v, keys * V_STRIDE, exists if MASKED else None, V_TAIL, V_TAIL_BLOCK)
+                        v_tail = load_cached(
+                            source_v, keys * V_STRIDE, exists if MASKED else None,
+                            V_TAIL, V_TAIL_BLOCK, V_SCALE - V_MAIN, DTYPE,
+                        )
                         total_tail = dot(weights, v_tail, total_tail * shrink[:, None])
 
             factor, log_mass = softmax_end(highest, mass)
@@ -130,7 +146,7 @@ def flash_kernel(
 @TilePolicy
 def flash_tiles(
     target: Target, dtype: torch.dtype, *,
-    tokens: int, heads: int, kv_heads: int, key_width: int, value_width: int, causal: int, page: int,
+    tokens: int, heads: int, kv_heads: int, key_width: int, value_width: int, causal: int, page: int, fp8: int = 0,
 ) -> Tiles:
     """m queries of one head, n keys at a time. With a paged cache, n divides the page."""
     n, stages, registers = 64, 3, 0
@@ -170,13 +186,14 @@ def flash_attention(
 def gqa_prefill(
     query: Tensor, cache: Tensor, page_table: Tensor, lengths: Tensor, query_starts: Tensor, scale: float
 ) -> Tensor:
-    require_packed([ANY, ANY, ANY, 2 * query.shape[2]], cache=cache)
+    row, value_at = require_cache(cache, CacheRow(query.shape[2], query.shape[2], query.dtype, is_latent=False))
     require_indices([len(query_starts) - 1], lengths=lengths)
     require_shape([len(lengths), ANY], page_table=page_table)
-    (pages, kv_heads, _, row), page_size = cache.shape, page_size_of(cache)
+    (pages, kv_heads, _, _), page_size = cache.shape, page_size_of(cache)
     # As [rows, kv heads, width], where a page's tokens begin at row page * kv heads * page size.
     num_rows = ((pages - 1) * kv_heads + 1) * page_size
-    key, value = cache.as_strided((num_rows, kv_heads, row), (row, page_size * row, 1)).chunk(2, dim=2)
+    key = readable(cache).as_strided((num_rows, kv_heads, row), (row, page_size * row, 1))
+    value = key[..., value_at:]  # both run on to the end of the row, where any scales are
     return _attend(query, key, None, value, None, query_starts, lengths, page_table, page_size, scale, True)
 
 
@@ -195,7 +212,8 @@ def _attend(
     query_starts: Tensor, key_spans: Tensor, page_table: Tensor | None, page_size: int, scale: float, causal: bool,
 ) -> Tensor:
     require_indices([ANY], query_starts=query_starts)
-    (tokens, heads, key_width), (_, kv_heads, value_width) = query.shape, value.shape
+    (tokens, heads, key_width), kv_heads = query.shape, value.shape[1]
+    value_width = value.shape[2] if page_table is None else key_width
     if heads % kv_heads:
         raise ValueError(f"{heads} query heads cannot be shared equally among {kv_heads} kv heads.")
     if shared_key is None:
@@ -207,7 +225,7 @@ def _attend(
     out = query.new_empty(tokens, heads, value_width)
     tiles = flash_tiles(
         query, tokens=tokens, heads=heads, kv_heads=kv_heads,
-        key_width=key_width, value_width=value_width, causal=int(causal), page=page_size,
+        key_width=key_width, value_width=value_width, causal=int(causal), page=page_size, **fp8_flag(key),
     )
     sequences = len(query_starts) - 1
     row_tiles = tokens // tiles.m + sequences

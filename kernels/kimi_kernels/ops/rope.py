@@ -10,7 +10,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_kernels.ops.arguments import ANY, leading_strides, require_indices, require_packed, require_shape
+from kimi_kernels.cache_rows import CacheRow
+from kimi_kernels.ops.arguments import (
+    ANY,
+    leading_strides,
+    require_cache,
+    require_indices,
+    require_packed,
+    require_shape,
+)
 from kimi_kernels.ops.blocks import (
     load_rows,
     load_run,
@@ -20,6 +28,7 @@ from kimi_kernels.ops.blocks import (
     turn_pairs,
     wide,
 )
+from kimi_kernels.ops.fp8 import fp8_scale, from_fp8, to_fp8, typed
 from kimi_kernels.target import Target
 from kimi_kernels.tiles import TilePolicy, Tiles, ceil_div, power_of_two, vector_tiles
 
@@ -72,10 +81,12 @@ def mla_rope_cache_kernel(
     kv: tl.tensor, kv_norm: tl.tensor, query: tl.tensor, query_norm: tl.tensor,
     table: tl.tensor, positions: tl.tensor, cache: tl.tensor, slots: tl.tensor,
     kv_out: tl.tensor, query_out: tl.tensor, tokens: tl.tensor, eps: tl.tensor,
-    KV_STRIDE: tl.constexpr, QUERY_STRIDE: tl.constexpr,
+    KV_STRIDE: tl.constexpr, QUERY_STRIDE: tl.constexpr, ROW: tl.constexpr, ROPE_AT: tl.constexpr,
     LATENT: tl.constexpr, ROPE: tl.constexpr, RANK: tl.constexpr,
     LATENT_BLOCK: tl.constexpr, ROPE_BLOCK: tl.constexpr, RANK_BLOCK: tl.constexpr,
 ) -> None:
+    DTYPE: tl.constexpr = kv.dtype.element_ty
+    FP8: tl.constexpr = cache.dtype.element_ty == tl.uint8
     for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
         row = kv + wide(token) * KV_STRIDE
         slot = tl.load(slots + token)
@@ -87,11 +98,22 @@ def mla_rope_cache_kernel(
             low_rank = load_run(query + wide(token) * QUERY_STRIDE, RANK, RANK_BLOCK)
             low_rank = rms_normalize(low_rank, load_run(query_norm, RANK, RANK_BLOCK), eps, RANK)
             store_run(query_out + wide(token) * RANK, low_rank, RANK)
+        if FP8:
+            latent = latent.to(DTYPE).to(tl.float32)
+            scale = fp8_scale(tl.abs(latent))
+            octets = to_fp8(latent, scale)
+            latent = from_fp8(octets, scale)
         store_run(kv_out + wide(token) * (LATENT + ROPE), latent, LATENT)
         store_run(kv_out + wide(token) * (LATENT + ROPE) + LATENT, key, ROPE)
         if slot >= 0:
-            store_run(cache + wide(slot) * (LATENT + ROPE), latent, LATENT)
-            store_run(cache + wide(slot) * (LATENT + ROPE) + LATENT, key, ROPE)
+            cached = cache + wide(slot) * ROW
+            if FP8:
+                store_run(cached, octets, LATENT)
+                store_run(typed(cached + ROPE_AT, DTYPE), key, ROPE)
+                store_run(typed(cached + (ROW - 8), tl.float32), scale, 1)
+            else:
+                store_run(cached, latent, LATENT)
+                store_run(cached + ROPE_AT, key, ROPE)
 
 
 @TilePolicy
@@ -117,7 +139,7 @@ def mla_rope_cache(
     rope, rank = kv.shape[1] - latent, 0 if query is None else query.shape[1]
     require_indices([tokens], positions=positions, slots=slots)
     require_packed([ANY, 2, rope // 2], table=table)
-    require_packed([ANY, 1, ANY, latent + rope], cache=cache)
+    row = require_cache(cache, CacheRow(latent, rope, kv.dtype, is_latent=True))
     require_packed([latent], kv_norm=kv_norm)
     require_packed([rank], query_norm=query_norm)
     require_shape([tokens, rank], query=query)
@@ -126,7 +148,7 @@ def mla_rope_cache(
     tiles = mla_rope_cache_tiles(kv, tokens=tokens, latent=latent, rope=rope, rank=rank)
     tiles.launch(mla_rope_cache_kernel, tokens)(
         kv, kv_norm, query, query_norm, table, positions, cache, slots, kv_out, query_out, tokens, eps,
-        *leading_strides(kv), *leading_strides(kv if query is None else query),
+        *leading_strides(kv), *leading_strides(kv if query is None else query), *row,
         latent, rope, rank, power_of_two(latent), power_of_two(rope), power_of_two(rank),
     )
     return kv_out, query_out
@@ -154,7 +176,7 @@ def gqa_rope_cache_kernel(
     out: tl.tensor, tokens: tl.tensor, eps: tl.tensor,
     TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr,
-    M: tl.constexpr, KV_M: tl.constexpr, N: tl.constexpr,
+    ROW: tl.constexpr, VALUE_AT: tl.constexpr, M: tl.constexpr, KV_M: tl.constexpr, N: tl.constexpr,
 ) -> None:
     HALF: tl.constexpr = WIDTH // 2
     for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
@@ -167,16 +189,28 @@ def gqa_rope_cache_kernel(
             store_rows(out + wide(token) * (HEADS * WIDTH), heads * WIDTH, heads < HEADS, low, HALF)
             store_rows(out + wide(token) * (HEADS * WIDTH) + HALF, heads * WIDTH, heads < HEADS, high, HALF)
         if slot >= 0:
-            cached = cache + (wide(slot // PAGE) * (KV_HEADS * PAGE) + slot % PAGE) * (2 * WIDTH)
+            cached = cache + (wide(slot // PAGE) * (KV_HEADS * PAGE) + slot % PAGE) * ROW
             for first_kv in range(0, KV_HEADS, KV_M):
                 kv_heads = first_kv + tl.arange(0, KV_M)
                 live = kv_heads < KV_HEADS
                 keys = (HEADS + kv_heads) * HEAD_STRIDE
                 key_low, key_high = _norm_and_turn(row, keys, live, key_norm, eps, cos, sin, HALF, N)
                 value = load_rows(row + KV_HEADS * HEAD_STRIDE, keys, live, WIDTH, 2 * N)
-                store_rows(cached, kv_heads * (PAGE * 2 * WIDTH), live, key_low, HALF)
-                store_rows(cached + HALF, kv_heads * (PAGE * 2 * WIDTH), live, key_high, HALF)
-                store_rows(cached + WIDTH, kv_heads * (PAGE * 2 * WIDTH), live, value, WIDTH)
+                offsets = kv_heads * (PAGE * ROW)
+                if cache.dtype.element_ty == tl.uint8:
+                    key_low = key_low.to(value.dtype).to(tl.float32)
+                    key_high = key_high.to(value.dtype).to(tl.float32)
+                    key_scale = fp8_scale(tl.maximum(tl.abs(key_low), tl.abs(key_high), tl.PropagateNan.ALL))
+                    value_scale = fp8_scale(tl.abs(value.to(tl.float32)))
+                    key_low = to_fp8(key_low, key_scale)
+                    key_high = to_fp8(key_high, key_scale)
+                    value = to_fp8(value.to(tl.float32), value_scale)
+                    scales = typed(cached + (ROW - 8), tl.float32)
+                    store_rows(scales, kv_heads * (PAGE * ROW // 4), live, key_scale, 1)
+                    store_rows(scales + 1, kv_heads * (PAGE * ROW // 4), live, value_scale, 1)
+                store_rows(cached, offsets, live, key_low, HALF)
+                store_rows(cached + HALF, offsets, live, key_high, HALF)
+                store_rows(cached + VALUE_AT, offsets, live, value, WIDTH)
 
 
 @TilePolicy
@@ -201,12 +235,12 @@ def gqa_rope_cache(
     tokens, heads, width = len(qkv), qkv.shape[1] - 2 * kv_heads, qkv.shape[2]
     require_indices([tokens], positions=positions, slots=slots)
     require_packed([ANY, 2, width // 2], table=table)
-    require_packed([ANY, ANY, ANY, 2 * width], cache=cache)
+    row = require_cache(cache, CacheRow(width, width, qkv.dtype, is_latent=False))
     require_packed([width], query_norm=query_norm, key_norm=key_norm)
     out = qkv.new_empty(tokens, heads, width)
     tiles = gqa_rope_cache_tiles(qkv, tokens=tokens, heads=heads, kv_heads=kv_heads, width=width)
     tiles.launch(gqa_rope_cache_kernel, tokens)(
         qkv, query_norm, key_norm, table, positions, cache, slots, out, tokens, eps, *leading_strides(qkv),
-        heads, kv_heads, width, page_size, tiles.m, min(tiles.m, power_of_two(kv_heads)), tiles.n,
+        heads, kv_heads, width, page_size, *row, tiles.m, min(tiles.m, power_of_two(kv_heads)), tiles.n,
     )
     return out

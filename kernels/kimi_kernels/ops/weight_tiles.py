@@ -1,6 +1,6 @@
 """One step of an expert matmul for each weight layout. `kimi_kernels.expert_weights` describes the layouts.
 
-INT4 weights are unpacked in registers and never written back. A product is [weight rows, tokens] under SWAP:
+Quantised weights are unpacked in registers and never written back. A product is [weight rows, tokens] under SWAP:
 Hopper's wgmma takes 64 left rows from registers and a right side as narrow as 16, so the unpacked weights stay
 where they are and a few tokens waste little.
 """
@@ -16,7 +16,7 @@ def _load(pointers: tl.tensor, live: tl.tensor, WHOLE: tl.constexpr) -> tl.tenso
     if WHOLE:
         values = tl.load(pointers)
     else:
-        values = tl.load(pointers, mask=live, other=0)
+        values = tl.load(pointers, mask=live, other=0.0)
     return values
 
 
@@ -27,59 +27,101 @@ def _halves(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _pair(words: tl.tensor, PLANE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """Nibbles PLANE and PLANE + 4 of each word, less 8 and over 64, with no integer conversion.
+def _integer_pair(words: tl.tensor, PLANE: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Code PLANE of each half of each word, less its offset and over 64, with no integer conversion.
 
     Both routes are exact. Scaling stays a separate step, so a weight is rounded once, as the twin rounds it.
     """
+    MASK: tl.constexpr = 0x000F000F if BITS == 4 else 0x00FF00FF
+    OFFSET: tl.constexpr = 0.125 if BITS == 4 else 2.0
     if DTYPE == tl.bfloat16:
-        # Read as bf16, a byte b is the subnormal b * 2^-133. Either of its nibbles can so be masked where it lies,
+        # Read as bf16, a byte b is the tiny number b * 2^-133. Either of its nibbles can so be masked where it lies,
         # and two weights cost an AND and a multiply-add.
-        nibbles = _halves((words >> (PLANE // 2 * 8)) & (0x000F000F << (PLANE % 2 * 4)), tl.bfloat16)
-        codes = nibbles * (2.0**123 if PLANE % 2 else 2.0**127) - 0.125
+        tiny = _halves((words >> (PLANE * BITS // 8 * 8)) & (MASK << (PLANE * BITS % 8)), tl.bfloat16)
+        codes = tiny * (2.0**123 if PLANE * BITS % 8 else 2.0**127) - OFFSET
     else:
-        # In the low bits of fp16 16, a nibble q reads as 16 + q / 64.
-        codes = (_halves(((words >> (4 * PLANE)) & 0x000F000F) | 0x4C004C00, tl.float16) - 16.125).to(DTYPE)
+        # In the low bits of fp16 16, a code q reads as 16 + q / 64.
+        codes = (_halves(((words >> (BITS * PLANE)) & MASK) | 0x4C004C00, tl.float16) - (16 + OFFSET)).to(DTYPE)
     return codes
 
 
 @triton.jit
-def _int4_gpu_tile(
-    values: tl.tensor, scales: tl.tensor, rows: tl.tensor, live: tl.tensor, at: tl.tensor,
-    ROWS: tl.constexpr, DEPTH: tl.constexpr, K: tl.constexpr, WHOLE: tl.constexpr,
-) -> tl.tensor:
-    """[rows, K] weights."""
-    DTYPE: tl.constexpr = scales.dtype.element_ty
-    groups = tl.arange(0, K // 32)[None, :]
-    offsets = rows[:, None] + groups * ROWS  # [rows, groups]
-    exists = live[:, None] & (groups < DEPTH // 32 - at // 32)
-    scale = _load(scales + at // 32 * ROWS + offsets, exists, WHOLE)
-    word_offsets = offsets[:, :, None] * 4 + tl.arange(0, 4)[None, None, :]
-    words = _load(values + at // 32 * (ROWS * 4) + word_offsets, exists[:, :, None], WHOLE)
-    even = tl.join(_pair(words, 0, DTYPE), _pair(words, 2, DTYPE))
-    odd = tl.join(_pair(words, 1, DTYPE), _pair(words, 3, DTYPE))
-    codes = tl.permute(tl.join(even, odd), (0, 1, 4, 5, 2, 3))  # [rows, groups, j / 2, j % 2, c, e]
-    weights = tl.reshape(codes, (rows.shape[0], K // 32, 32)) * (scale * 64.0)[:, :, None]
-    return tl.reshape(weights, (rows.shape[0], K))
+def _pair(words: tl.tensor, PLANE: tl.constexpr, LAYOUT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Code PLANE of each half of each word. A small float's bits are moved into a large one's, subnormals too."""
+    if LAYOUT == "fp8-gpu":  # over 256, in fp16
+        high = words if PLANE else words << 8
+        codes = _halves((high & ~0x7FFF7FFF) | ((high >> 1) & 0x3F803F80), tl.float16)
+    elif LAYOUT == "fp4-gpu":  # times 2^-126, in bf16. The product has one copy for the sign and one for the rest.
+        nibbles = (words >> (PLANE // 2 * 8)) & (0x000F000F << (PLANE % 2 * 4))
+        codes = _halves((nibbles * (0x1040 >> (PLANE % 2 * 4))) & ~0x7E3F7E3F, tl.bfloat16)
+    else:
+        codes = _integer_pair(words, PLANE, 4 if LAYOUT == "int4-gpu" else 8, DTYPE)
+    return codes
 
 
 @triton.jit
-def _int4_npu_tile(
+def _gpu_tile(
     values: tl.tensor, scales: tl.tensor, rows: tl.tensor, live: tl.tensor, at: tl.tensor,
-    ROWS: tl.constexpr, K: tl.constexpr, WHOLE: tl.constexpr,
+    LAYOUT: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
+    K: tl.constexpr, WHOLE: tl.constexpr, DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """[rows, K] weights. Integers with no scales are over 64 and fp4 is over 256, which `finish` undoes."""
+    RUN: tl.constexpr = 32 if LAYOUT == "int4-gpu" or LAYOUT == "fp4-gpu" else 16
+    N: tl.constexpr = rows.shape[0]
+    if GROUP > 0:
+        SPAN: tl.constexpr = GROUP if GROUP < K else K
+        groups = tl.arange(0, K // SPAN)[None, :]
+        BLOCKS: tl.constexpr = ROWS // BLOCK_ROWS
+        pointers = scales + at // GROUP * BLOCKS + (rows[:, None] // BLOCK_ROWS + groups * BLOCKS)
+        scale = _load(pointers, live[:, None] & (groups < DEPTH // SPAN - at // SPAN), WHOLE)
+    runs = tl.arange(0, K // RUN)[None, :]
+    exists = live[:, None] & (runs < DEPTH // RUN - at // RUN)
+    offsets = (rows[:, None] + runs * ROWS)[:, :, None] * 4 + tl.arange(0, 4)[None, None, :]
+    words = _load(values + at // RUN * (ROWS * 4) + offsets, exists[:, :, None], WHOLE)
+    if RUN == 32:
+        even = tl.join(_pair(words, 0, LAYOUT, DTYPE), _pair(words, 2, LAYOUT, DTYPE))
+        odd = tl.join(_pair(words, 1, LAYOUT, DTYPE), _pair(words, 3, LAYOUT, DTYPE))
+        weights = tl.permute(tl.join(even, odd), (0, 1, 4, 5, 2, 3))  # [rows, runs, j / 2, j % 2, c, e]
+    else:
+        weights = tl.permute(tl.join(_pair(words, 0, LAYOUT, DTYPE), _pair(words, 1, LAYOUT, DTYPE)), (0, 1, 4, 2, 3))
+    if GROUP > 0:
+        if LAYOUT == "fp8-gpu":
+            scale = scale * 256.0
+        elif LAYOUT == "fp4-gpu":
+            # A scale is positive, and its bits read as 2^-120 of it. Its product with a code is exact.
+            scale = (scale.to(tl.int16) << 4).to(tl.bfloat16, bitcast=True) * 2.0**119 * 2.0**119
+        else:
+            scale = scale * 64.0
+        weights = tl.reshape(weights, (N, K // SPAN, SPAN)).to(scale.dtype) * scale[:, :, None]
+    return tl.reshape(weights.to(DTYPE), (N, K))
+
+
+@triton.jit
+def _npu_tile(
+    values: tl.tensor, scales: tl.tensor, rows: tl.tensor, live: tl.tensor, at: tl.tensor,
+    LAYOUT: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, K: tl.constexpr, WHOLE: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """[128, rows] weights.
 
-    Ascend runs a join, or a shift by a tensor, one element at a time. Here each word is instead masked in place
-    for all four planes at once, and the plane's power of 16 is divided out exactly in fp32.
+    Ascend runs a join, or a shift by a tensor, one element at a time. Here each INT4 word is instead masked in
+    place for all four planes at once, and the plane's power of 16 is divided out exactly in fp32.
     """
     tl.static_assert(K == 128)
-    planes = tl.arange(0, 4)[:, None]
-    scale = _load(scales + at // 32 * ROWS + planes * ROWS + rows[None, :], live[None, :], WHOLE)
-    words = _load(values + at // 4 * ROWS + tl.arange(0, 32)[:, None] * ROWS + rows[None, :], live[None, :], WHOLE)
-    unit = tl.where(planes < 2, tl.where(planes < 1, 1, 16), tl.where(planes < 3, 256, 4096))[:, :, None]
-    codes = (words.to(tl.int32)[None, :, :] & (unit * 15)).to(tl.float32) * (1 / unit.to(tl.float32)) - 8.0
-    return tl.reshape((codes * scale.to(tl.float32)[:, None, :]).to(scale.dtype), (K, rows.shape[0]))
+    if LAYOUT == "int8-npu":
+        octets = _load(values + at * ROWS + tl.arange(0, K)[:, None] * ROWS + rows[None, :], live[None, :], WHOLE)
+        weights = octets.to(tl.float16).to(tl.float32)
+    else:
+        planes = tl.arange(0, 4)[:, None]
+        words = _load(values + at // 4 * ROWS + tl.arange(0, 32)[:, None] * ROWS + rows[None, :], live[None, :], WHOLE)
+        unit = tl.where(planes < 2, tl.where(planes < 1, 1, 16), tl.where(planes < 3, 256, 4096))[:, :, None]
+        weights = (words.to(tl.int32)[None, :, :] & (unit * 15)).to(tl.float32) * (1 / unit.to(tl.float32)) - 8.0
+    if GROUP > 0:
+        SPAN: tl.constexpr = GROUP if GROUP < K else K
+        groups = tl.arange(0, K // SPAN)[:, None]
+        scale = _load(scales + at // GROUP * ROWS + groups * ROWS + rows[None, :], live[None, :], WHOLE)
+        weights = tl.reshape(weights, (K // SPAN, SPAN, rows.shape[0])) * scale.to(tl.float32)[:, None, :]
+    return tl.reshape(weights.to(DTYPE), (K, rows.shape[0]))
 
 
 @triton.jit
@@ -100,26 +142,52 @@ def load_tokens(
 
 @triton.jit
 def multiply(
-    total: tl.tensor, x_tile: tl.tensor, values: tl.tensor, scales: tl.tensor,
+    total: tl.tensor, x_tile: tl.tensor, x_scales: tl.tensor, values: tl.tensor, scales: tl.tensor,
     first_row: tl.tensor, row_limit: tl.tensor, at: tl.tensor,
-    LAYOUT: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, N: tl.constexpr,
-    WHOLE_ROWS: tl.constexpr, SWAP: tl.constexpr,
+    LAYOUT: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
+    N: tl.constexpr, WHOLE_ROWS: tl.constexpr, SWAP: tl.constexpr,
 ) -> tl.tensor:
-    """Add x_tile times N rows of one expert's [ROWS, DEPTH] matrix, at columns `at` on, to `total`."""
+    """Add x_tile times N rows of one expert's [ROWS, DEPTH] matrix, at columns `at` on, to `total`.
+
+    An FP8 x_tile lies within one group, and `x_scales` points at each token's row of scales.
+    """
     K: tl.constexpr = x_tile.shape[1]
     WHOLE: tl.constexpr = WHOLE_ROWS and DEPTH % K == 0
     rows = first_row + tl.arange(0, N)
     live = rows < row_limit
-    if LAYOUT == "int4-npu":
-        total = dot(x_tile, _int4_npu_tile(values, scales, rows, live, at, ROWS, K, WHOLE_ROWS), total)
+    if LAYOUT == "int4-npu" or LAYOUT == "int8-npu":
+        weights = _npu_tile(values, scales, rows, live, at, LAYOUT, GROUP, ROWS, K, WHOLE_ROWS, x_tile.dtype)
+        total = dot(x_tile, weights, total)
     else:
-        if LAYOUT == "int4-gpu":
-            weights = _int4_gpu_tile(values, scales, rows, live, at, ROWS, DEPTH, K, WHOLE)
-        else:
+        if LAYOUT == "dense" or LAYOUT == "fp8-mma":
             depth = tl.arange(0, K)[None, :]
             weights = _load(values + at + rows[:, None] * DEPTH + depth, live[:, None] & (depth < DEPTH - at), WHOLE)
-        if SWAP:
+        else:
+            weights = _gpu_tile(
+                values, scales, rows, live, at, LAYOUT, GROUP, BLOCK_ROWS, ROWS, DEPTH, K, WHOLE, x_tile.dtype
+            )
+        if LAYOUT == "fp8-mma":
+            # Each group's product leaves the tensor core, whose FP8 sums keep fewer bits than fp32.
+            tl.static_assert(K <= GROUP and SWAP)
+            scale = _load(scales + rows // BLOCK_ROWS * (DEPTH // GROUP) + at // GROUP, live, WHOLE_ROWS)
+            total += dot(weights, tl.trans(x_tile), None) * scale[:, None] * tl.load(x_scales + at // GROUP)[None, :]
+        elif SWAP:
             total = dot(weights, tl.trans(x_tile), total)
         else:
             total = dot(x_tile, tl.trans(weights), total)
     return total
+
+
+@triton.jit
+def finish(
+    total: tl.tensor, factors: tl.tensor, first_row: tl.tensor, row_limit: tl.tensor,
+    LAYOUT: tl.constexpr, SWAP: tl.constexpr,
+) -> tl.tensor:
+    """Apply each row's factor to its sums."""
+    rows = first_row + tl.arange(0, total.shape[0 if SWAP else 1])
+    factor = tl.load(factors + rows, mask=rows < row_limit, other=0.0)
+    if LAYOUT == "fp4-gpu":
+        factor *= 256.0
+    elif LAYOUT == "int4-gpu" or LAYOUT == "int8-gpu":
+        factor *= 64.0
+    return total * tl.expand_dims(factor, 1 if SWAP else 0)

@@ -15,7 +15,7 @@ from kimi_kernels.reference.attention import (
     mla_absorb_query,
     mla_decode,
 )
-from kimi_kernels.reference.experts import int4_layout, moe, swiglu
+from kimi_kernels.reference.experts import expert_layout, moe, swiglu
 from kimi_kernels.reference.norm import layer_norm, rms_norm
 from kimi_kernels.reference.patches import pack_patches, pool_patches
 from kimi_kernels.reference.resize import resize
@@ -26,12 +26,12 @@ from kimi_kernels.reference.sampling import sampling_cutoff
 NAME = "torch"
 
 __all__ = [
+    "expert_layout",
     "flash_attention",
     "gqa_decode",
     "gqa_prefill",
     "gqa_rope_cache",
     "group_by_expert",
-    "int4_layout",
     "layer_norm",
     "merge_attention",
     "mla_absorb_query",

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kimi_kernels.cache_rows import CacheRow
 from kimi_kernels.records import DecodePlan
 from kimi_kernels.reference.rope import rotate_pairs
 
@@ -117,7 +118,7 @@ def _decode(query: Tensor, cache: Tensor, plan: DecodePlan, scale: float, value_
     return torch.cat(outputs).flatten(0, 1)
 
 
-def _cached_rows(cache: Tensor, page_table: Tensor, lengths: Tensor) -> Tensor:
+def _cached_rows(cache: Tensor, page_table: Tensor, lengths: Tensor, row: CacheRow) -> Tensor:
     """fp32 [requests, kv heads, longest, width]. A shorter request repeats its last row, never an unused slot."""
     _, kv_heads, page_size, width = cache.shape
     positions = torch.arange(max(1, int(lengths.max())), device=cache.device)
@@ -125,19 +126,19 @@ def _cached_rows(cache: Tensor, page_table: Tensor, lengths: Tensor) -> Tensor:
     pages = page_table.gather(1, positions // page_size) * (lengths[:, None] > 0)
     heads = pages.long()[:, None] * kv_heads + torch.arange(kv_heads, device=cache.device)[:, None]
     rows = heads * page_size + positions[:, None] % page_size
-    return cache.view(-1, width).index_select(0, rows.flatten()).view(*rows.shape, width).float()
+    return row.decode(cache.view(-1, width).index_select(0, rows.flatten())).unflatten(0, rows.shape).float()
 
 
 def _attend_paged(
     query: Tensor, cache: Tensor, page_table: Tensor, lengths: Tensor, scale: float, value_width: int
 ) -> Tensor:
     """Causal attention in fp32 for [requests, queries, heads, width], which are each request's last tokens."""
-    cached, (_, num_queries, heads, width) = _cached_rows(cache, page_table, lengths), query.shape
+    _, num_queries, heads, width = query.shape
+    is_latent = value_width < width
+    row = CacheRow(value_width, width - value_width if is_latent else width, query.dtype, is_latent)
+    cached = _cached_rows(cache, page_table, lengths, row)
     # A GQA row is a key and then a value. An MLA row is all key, and begins with its value.
-    key, value = (
-        cached[..., :width],
-        cached[..., width:] if width < cached.shape[3] else cached[..., :value_width],
-    )
+    key, value = cached[..., :width], cached[..., :value_width] if is_latent else cached[..., width:]
     num_visible = lengths[:, None] + torch.arange(1 - num_queries, 1, device=query.device)
     grouped = (
         (query.float() * scale).unflatten(2, (cached.shape[1], -1)).transpose(1, 2)

@@ -4,13 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kimi_kernels.codes import FP8_MAX, Code
+from kimi_kernels.codes import Code, round_to_fp8
 from kimi_kernels.expert_weights import ExpertWeights, Layout
 from kimi_kernels.records import SharedExpert
 from kimi_kernels.target import require_fp8
 
 
-def int4_layout(code: Code, device: torch.device, fp8_inputs: bool = False) -> Layout:
+def expert_layout(code: Code, device: torch.device, fp8_inputs: bool = False) -> Layout:
     """The order in which `moe` wants weights of this code on this device. Raises `BackendError` if it has none.
 
     With `fp8_inputs`, `moe` rounds what it multiplies FP8 weights by to FP8 as well.
@@ -53,7 +53,5 @@ def _project(x: Tensor, weights: ExpertWeights, expert: int) -> Tensor:
     """A quantised expert is expanded only while it is in use."""
     if weights.layout != "fp8-mma":
         return F.linear(x, weights.expanded(expert, x.dtype))
-    groups = x.float().unflatten(1, (-1, weights.group))
-    scales = (groups.abs().amax(-1, keepdim=True) / FP8_MAX).clamp(min=2.0**-100)
-    rounded = (groups / scales).to(torch.float8_e4m3fn).float() * scales
-    return F.linear(rounded.flatten(1), weights.expanded(expert, torch.float32)).to(x.dtype)
+    codes, scales = round_to_fp8(x.unflatten(1, (-1, weights.group)))
+    return F.linear((codes.float() * scales).flatten(1), weights.expanded(expert, torch.float32)).to(x.dtype)

@@ -7,6 +7,7 @@ decides between plain RoPE, YaRN and the vision tower's 2-D form.
 import torch
 from torch import Tensor
 
+from kimi_kernels.cache_rows import CacheRow
 from kimi_kernels.reference.norm import rms_norm
 
 
@@ -35,13 +36,18 @@ def mla_rope_cache(
 
     kv is [tokens, latent + rope]. Its latent is normalised, its rotary key is turned in interleaved pairs,
     and the row is written to the cache unless its slot is negative. `query` [tokens, rank] is None in a model
-    without a low-rank query.
+    without a low-rank query. With an FP8 cache the rows come back as it rounds them, so that a token is the
+    same key in this step as in later ones.
     """
     latent = len(kv_norm)
     rows = torch.cat((rms_norm(kv[:, :latent], kv_norm, eps)[0], kv[:, latent:]), dim=1)
     rotate_pairs(rows[:, None, latent:], table, positions)
-    _write_cache(cache, slots, rows[:, None])
-    return rows, None if query is None or query_norm is None else rms_norm(query, query_norm, eps)[0]
+    row = CacheRow(latent, kv.shape[1] - latent, kv.dtype, is_latent=True)
+    stored = row.encode(rows, cache.dtype)
+    _write_cache(cache, slots, stored[:, None])
+    return row.decode(stored), None if query is None or query_norm is None else rms_norm(
+        query, query_norm, eps
+    )[0]
 
 
 def gqa_rope_cache(
@@ -68,7 +74,9 @@ def gqa_rope_cache(
     cos, sin = table[positions][:, None].unbind(2)
     low, high = both.chunk(2, dim=-1)
     turned = torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1).to(qkv.dtype)
-    _write_cache(cache, slots, torch.cat((turned[:, heads:], qkv[:, heads + kv_heads :]), dim=-1))
+    rows = torch.cat((turned[:, heads:], qkv[:, heads + kv_heads :]), dim=-1)
+    row = CacheRow(qkv.shape[2], qkv.shape[2], qkv.dtype, is_latent=False)
+    _write_cache(cache, slots, row.encode(rows, cache.dtype))
     return turned[:, :heads]
 
 
