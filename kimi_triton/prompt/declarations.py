@@ -60,7 +60,7 @@ def _braces(fields: list[str], indent: str) -> str:
 
 
 def _enum(schema: Mapping[str, Any]) -> str:
-    kind = schema.get("type")
+    kind: Any = schema.get("type")
     if isinstance(kind, list):
         if len(kind) != 1 and (len(kind) != 2 or "null" not in kind):
             raise ValueError("an enum of several types")

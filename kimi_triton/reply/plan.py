@@ -12,7 +12,7 @@ from kimi_triton.prompt.thinking import thinking_after
 from kimi_triton.reply.calls import Calling, find_call_format
 from kimi_triton.reply.grammar import ReplyShape, write_grammar
 from kimi_triton.reply.parser import ReplyParser
-from kimi_triton.reply.schemas import Rules, schema_rules
+from kimi_triton.reply.schemas import Rules, SchemaRules
 
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 
@@ -52,7 +52,8 @@ def plan_reply(renderer: Renderer, chat: ChatPrompt, prompt: Prompt, rules: Repl
     declared = {function["name"] for function in functions}
     choice = _read_choice(rules.tool_choice, declared)
     many_calls = choice.many_calls and rules.parallel_tool_calls is not False
-    answer = _read_format(rules.response_format)
+    schemas = SchemaRules()
+    answer = _read_format(schemas, rules.response_format)
     if answer and is_continued(chat) and chat.messages[-1].get("content"):
         raise RequestError(
             "response_format cannot apply to an answer that is already begun.", "response_format"
@@ -72,9 +73,11 @@ def plan_reply(renderer: Renderer, chat: ChatPrompt, prompt: Prompt, rules: Repl
     if not (answer or (call_format and (limits_calls or rules.constrain_auto))):
         return ReplyPlan(None, tokenizer, prompt.token_ids, calling)
 
+    # The strict ones first, so that they are the last to lack room.
+    by_need = sorted(enumerate(functions), key=lambda pair: not pair[1].get("strict"))
     callable_functions = [
-        (function["name"], _argument_rules(function, f"tools[{index}].function.parameters"))
-        for index, function in enumerate(functions)
+        (function["name"], _argument_rules(schemas, function, f"tools[{index}].function.parameters"))
+        for index, function in by_need
         if call_format and function["name"] in choice.names
     ]
     thinking = thinking_after(tokenizer, prompt.token_ids)
@@ -82,11 +85,11 @@ def plan_reply(renderer: Renderer, chat: ChatPrompt, prompt: Prompt, rules: Repl
     return ReplyPlan(write_grammar(shape, tokenizer.markers), tokenizer, prompt.token_ids, calling)
 
 
-def _argument_rules(function: Mapping[str, Any], where: str) -> Rules:
+def _argument_rules(schemas: SchemaRules, function: Mapping[str, Any], where: str) -> Rules:
     schema = (
         _NO_PARAMETERS if function.get("parameters") is None else {"type": "object", **function["parameters"]}
     )
-    return schema_rules(schema, where, strict=bool(function.get("strict")), any_order=True)
+    return schemas.make(schema, where, strict=bool(function.get("strict")), any_order=True)
 
 
 def _read_choice(choice: Any, declared: Collection[str]) -> _Choice:
@@ -121,18 +124,18 @@ def _chosen_name(tool: Any, declared: Collection[str]) -> str:
     raise RequestError("tool_choice must name each function in function.name.", "tool_choice")
 
 
-def _read_format(response_format: Any) -> Rules | None:
+def _read_format(schemas: SchemaRules, response_format: Any) -> Rules | None:
     """Keys keep the schema's order here, because callers use it to make the model reason before it concludes."""
     match response_format:
         case None | {"type": "text"}:
             return None
         case {"type": "json_object"}:
-            return schema_rules({"type": "object"}, "response_format", strict=True, any_order=False)
+            return schemas.make({"type": "object"}, "response_format", strict=True, any_order=False)
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)} as given}:
             if not isinstance(strict := given.get("strict"), bool | None):
                 where = "response_format.json_schema.strict"
                 raise RequestError(f"{where} must be true or false.", where)
-            return schema_rules(
+            return schemas.make(
                 schema, "response_format.json_schema.schema", strict=bool(strict), any_order=False
             )
         case {"type": "json_schema"}:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -13,6 +13,11 @@ from kimi_triton.errors import RequestError
 from kimi_triton.prompt.tokenizer import require_unicode
 
 logger = logging.getLogger(__name__)
+
+# Parts are properties, objects, arrays and untyped subschemas. llguidance numbers a grammar's symbols in 16 bits.
+MAX_PARTS = 6000
+# llguidance follows references by recursion, and a chain of a thousand overflows the stack and ends the process.
+MAX_REFERENCE_DEPTH = 500
 
 # Bounded, or a model that is refused the token it wants can write blanks until its token limit.
 _BLANK, _MAX_BLANKS = r"[ \t\r\n]", 40
@@ -30,7 +35,8 @@ _OPTIONS = {"whitespace_pattern": f"{_BLANK}{{1,{_MAX_BLANKS}}}", "json_allow_ge
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment"}
 _DEFINITIONS = ("$defs", "definitions")
 _MAX_FREE_KEYS = 64  # a rule's parameter has one bit for each key that is already written
-_MAX_COPIED_CHARS = 1 << 20  # of definitions, which every part that has a reference needs its own copy of
+# Every part that has a reference needs its own copy of the definitions. Past these, keys keep the schema's order.
+_MAX_COPIED_PARTS, _MAX_COPIED_CHARS = 2000, 1 << 20
 # A reference that means something else once a part of the schema stands alone.
 _BOUND_TO_ROOT = re.compile(r'"\$(id|anchor|dynamicRef|recursiveRef)":|"\$ref": "(?!#/(\$defs|definitions)/)')
 
@@ -51,33 +57,78 @@ def literal(text: str) -> str:
     return json.dumps(text)
 
 
-def schema_rules(schema: Mapping[str, Any], where: str, *, strict: bool, any_order: bool) -> Rules:
-    """With `any_order`, an object's keys need not come in the schema's order."""
-    try:
-        text = json.dumps(schema, ensure_ascii=False, allow_nan=False)
-        require_unicode(text)
-        return _schema_rules(text, strict, any_order)
-    except (ValueError, TypeError, RecursionError) as error:
-        raise RequestError(f"{where} cannot be enforced: {str(error).rstrip('.')}.", where) from None
+class SchemaRules:
+    """Makes the rules for one request's schemas, which share one grammar and so one limit on size."""
+
+    def __init__(self) -> None:
+        self._room, self._room_for_copies = MAX_PARTS, _MAX_COPIED_PARTS
+
+    def make(self, schema: Mapping[str, Any], where: str, *, strict: bool, any_order: bool) -> Rules:
+        """With `any_order`, an object's keys need not come in the schema's order."""
+        try:
+            text = json.dumps(schema, ensure_ascii=False, allow_nan=False)
+            require_unicode(text)
+            num_parts, reference_depth = _measure(schema)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise RequestError(f"{where} is not valid JSON: {str(error).rstrip('.')}.", where) from None
+
+        definitions, num_references = (
+            [schema[key] for key in _DEFINITIONS if key in schema],
+            text.count('"$ref"'),
+        )
+        num_copied = num_references * _measure(definitions)[0]
+        is_cheap = (
+            num_copied <= self._room_for_copies
+            and num_references * len(str(definitions)) <= _MAX_COPIED_CHARS
+        )
+        any_order = any_order and is_cheap and not _BOUND_TO_ROOT.search(text)
+
+        found: Rules | str
+        if num_parts > self._room:
+            found = f"the request's schemas have over {MAX_PARTS} parts"
+        elif reference_depth > MAX_REFERENCE_DEPTH:
+            found = f"the depths of its references add up to over {MAX_REFERENCE_DEPTH}"
+        elif isinstance(found := _rules_or_fault(text, strict, any_order), Rules):
+            self._room -= num_parts
+            self._room_for_copies -= num_copied if any_order else 0
+            return found
+        if strict:
+            raise RequestError(f"{where} cannot be enforced: {found.rstrip('.')}.", where)
+        logger.warning("%s is not strict and cannot be enforced, so it is held only to valid JSON.", where)
+        return _Writer(_OPTIONS).write_whole({"type": "object"} if schema.get("type") == "object" else {})
 
 
-@lru_cache(maxsize=512)  # an agent sends the same tools with every turn
-def _schema_rules(text: str, strict: bool, any_order: bool) -> Rules:
+def _measure(schema: Any) -> tuple[int, int]:
+    """How many parts a schema has, and a bound on how deep following its references can lead."""
+    num_parts, depths = 0, dict[str, int]()
+    pending: list[tuple[Any, int]] = [(schema, 1)]
+    while pending:
+        value, depth = pending.pop()
+        if isinstance(value, Mapping):
+            required, properties = value.get("required"), value.get("properties")
+            num_parts += max(
+                (len(each) for each in (required, properties) if isinstance(each, Sized)), default=0
+            )
+            num_parts += "type" not in value or value["type"] in ("object", "array")
+            if isinstance(target := value.get("$ref"), str):
+                depths[target] = max(depth, depths.get(target, 0))
+            value = list(value.values())
+        if isinstance(value, list | tuple):
+            pending += ((item, depth + 1) for item in value)
+    return num_parts, sum(depths.values())
+
+
+@lru_cache(maxsize=1024)  # an agent sends the same tools with every turn
+def _rules_or_fault(text: str, strict: bool, any_order: bool) -> Rules | str:
     schema, options = json.loads(text), _OPTIONS
     if fault := _find_fault(whole := _Writer(options).write_whole(schema)):
-        if strict:
-            raise ValueError(fault)
         options = _OPTIONS | {"lenient": True}
-        if _find_fault(whole := _Writer(options).write_whole(schema)):
-            logger.warning(
-                "A schema that is not strict cannot be enforced, so any valid JSON may stand for it."
-            )
-            return _Writer(_OPTIONS).write_whole({"type": "object"} if schema.get("type") == "object" else {})
+        if strict or _find_fault(whole := _Writer(options).write_whole(schema)):
+            return fault
         logger.warning("A schema that is not strict has keywords that cannot be enforced; its others are.")
-    definitions = {key: schema.pop(key) for key in _DEFINITIONS if key in schema}
-    copied = text.count('"$ref"') * len(json.dumps(definitions))
-    if not any_order or _BOUND_TO_ROOT.search(text) or copied > _MAX_COPIED_CHARS:
+    if not any_order:
         return whole
+    definitions = {key: schema.pop(key) for key in _DEFINITIONS if key in schema}
     schema.pop("$schema", None)
     in_parts = _Writer(options, definitions).write_parts(schema)
     return (

@@ -8,7 +8,7 @@ import pytest
 from kimi_triton.errors import RequestError
 from kimi_triton.prompt import ChatPrompt, Renderer
 from kimi_triton.prompt.template import ChatTemplate
-from kimi_triton.reply import ReplyRules, plan_reply
+from kimi_triton.reply import ReplyRules, plan_reply, schemas
 from tests.support.replies import KIMI, USER, tool
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -139,6 +139,41 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict():
     assert takes(broken, OSLO) and not takes(broken, '{"city": }') and not takes(broken, "[]")
 
 
+def chain(length, nesting):
+    """Definitions that each lead to the next."""
+    definitions = {f"d{length}": {}}
+    for number in range(length):
+        link = {"$ref": f"#/$defs/d{number + 1}"}
+        for _ in range(nesting):
+            link = {"additionalProperties": link}
+        definitions[f"d{number}"] = link
+    return {"properties": {"a": {"$ref": "#/$defs/d0"}}, "$defs": definitions}
+
+
+@pytest.mark.parametrize(("within", "past", "nesting"), [(160, 4000, 0), (120, 1000, 1), (4, 40, 120)])
+def test_a_chain_of_references_cannot_overflow_the_stack(within, past, nesting):
+    assert takes(chain(within, nesting), "{}", strict=True)
+    assert takes(chain(past, nesting), "{}")
+    with pytest.raises(RequestError, match=r"references add up|parts"):
+        KIMI.plan([tool("f", chain(past, nesting), strict=True)])
+
+
+def test_past_the_grammars_size_the_loose_tools_give_way_to_the_strict(monkeypatch):
+    monkeypatch.setattr(schemas, "MAX_PARTS", 4)
+    tools = [tool("loose", CITY), tool("strict", CITY, strict=True)]
+    assert KIMI.accepts(kimi_calls(("loose", "{}")), tools, False)
+    assert not KIMI.accepts(kimi_calls(("strict", "{}")), tools, False)
+    with pytest.raises(RequestError, match="over 4 parts"):
+        KIMI.plan([*tools, tool("more", CITY, strict=True)])
+
+
+def test_shared_definitions_do_not_swell_the_grammar():
+    definitions = {"A": {"properties": {f"q{n}": {"type": "string"} for n in range(200)}}}
+    properties = {f"k{n}": {"items": {"$ref": "#/$defs/A"}, "maxItems": n} for n in range(60)}
+    schema = {"properties": properties, "$defs": definitions}
+    assert len(KIMI.plan([tool("f", schema)])[1].grammar) < 2 * len(json.dumps(schema))
+
+
 def test_free_calls_need_no_grammar_unless_the_request_asks():
     def has_grammar(tools=TOOLS, **rules):
         return KIMI.plan(tools, constrain_auto=False, **rules)[1].grammar is not None
@@ -160,7 +195,7 @@ def test_free_calls_need_no_grammar_unless_the_request_asks():
         ({"response_format": JSON | {"json_schema": {"schema": UNIQUE, "strict": True}}}, "uniqueItems"),
         (
             {"response_format": JSON | {"json_schema": {"schema": {"const": float("nan")}}}},
-            "cannot be enforced",
+            "not valid JSON",
         ),
         ({"response_format": JSON | {"json_schema": {"schema": {"const": "\ud800"}}}}, "surrogate"),
         (
