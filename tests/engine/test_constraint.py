@@ -1,0 +1,174 @@
+import json
+import random
+import shutil
+import threading
+from dataclasses import replace
+
+import pytest
+
+from kimi_triton import LLM, SamplingParams
+from kimi_triton.engine.constraint import Constraints
+from kimi_triton.engine.messages import Prompt
+from kimi_triton.errors import RequestError
+from kimi_triton.prompt import ChatPrompt
+from kimi_triton.reply import ReplyRules, plan_reply
+from tests.support.replies import KIMI, USER, read, tool, write_qwen_like
+from tests.support.server import MINI_KIMI
+
+pytest.importorskip("llguidance")
+
+MARKERS = KIMI.renderer.tokenizer.markers
+CLOSE, EOS_IDS = MARKERS["</think>"], sorted(KIMI.config.eos_token_ids)
+CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 3}}, "required": ["city"]}
+TOOLS = [tool("get", CITY | {"additionalProperties": False})]
+
+
+def start(grammar, constraints=KIMI.constraints):
+    return constraints.start(Prompt([1]), SamplingParams(grammar=grammar)).result()
+
+
+def advance(constraint, token_ids):
+    for token_id in token_ids:
+        constraint.advance(token_id)
+    return constraint
+
+
+@pytest.mark.parametrize("tools", [None, TOOLS])
+@pytest.mark.parametrize("budget", [0, 3])
+def test_a_spent_budget_leaves_only_the_closing_marker(tools, budget):
+    constraint = KIMI.constraint(tools, budget=budget)
+    for _ in range(budget):
+        assert len(KIMI.allowed(constraint)) == KIMI.config.vocab_size
+        constraint.advance(ord("a"))
+    assert KIMI.allowed(constraint).tolist() == [CLOSE]
+    assert len(KIMI.allowed(advance(constraint, [CLOSE, *b"answer"]))) > 1000
+
+
+def test_the_budget_spares_what_is_not_reasoning():
+    assert KIMI.accepts("one two three", thinking=False, budget=0)
+    call = "<|tool_call_begin|>functions.get:0<|tool_call_argument_begin|>{}<|tool_call_end|>"
+    assert KIMI.accepts(f"Ask<|tool_calls_section_begin|>{call}", TOOLS, budget=2, constrain_auto=False)
+
+
+def test_qwen3s_budget_counts_from_its_own_marker(tmp_path):
+    qwen = write_qwen_like(tmp_path)
+    assert qwen.accepts("xyz", budget=1) and qwen.accepts("<think>x</think>xyz", budget=1)
+    assert not qwen.accepts("<think>xy</think>", budget=1)
+    padding = qwen.config.vocab_size - 1
+    inside_string = advance(
+        qwen.constraint(None, False, response_format={"type": "json_object"}), qwen.encode('{"')
+    )
+    assert inside_string.allows(qwen.encode("x")[0]) and not inside_string.allows(padding)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_after_rollbacks_the_mask_is_that_of_the_tokens_kept(seed):
+    def fresh():
+        return KIMI.constraint(TOOLS, budget=3, tool_choice="required", parallel_tool_calls=False)
+
+    rng, constraint, taken = random.Random(seed), fresh(), []
+    while sum(token_id in EOS_IDS for token_id in taken) < 4:  # on past the end, as with ignore_eos
+        if taken and rng.random() < 0.25:
+            count = rng.randint(1, min(3, len(taken)))
+            constraint.rollback(count)
+            del taken[-count:]
+        mask = KIMI.allowed(constraint).tolist()
+        assert mask == KIMI.allowed(advance(fresh(), taken)).tolist()
+        assert mask == [each for each in range(KIMI.config.vocab_size) if constraint.allows(each)]
+        taken.append(rng.choice(mask))
+        constraint.advance(taken[-1])
+
+
+def test_a_callers_own_grammar():
+    constraint = start('start: "Hello, I am" " mini"?')
+    assert not constraint.allows(EOS_IDS[0])
+    with pytest.raises(RequestError, match="forbids"):
+        constraint.advance(ord("x"))
+    assert advance(constraint, KIMI.encode("Hello, I am")).allows(EOS_IDS[0])
+    assert KIMI.allowed(advance(constraint, KIMI.encode(" mini"))).tolist() == EOS_IDS
+
+
+@pytest.mark.parametrize("grammar", ["start: (", "start: missing", "start: <[99999]>", 'start: "\ud800"'])
+def test_a_bad_grammar_fails_its_future(grammar):
+    with pytest.raises(RequestError):
+        start(grammar)
+
+
+def test_what_a_checkpoint_lacks_is_named(tmp_path):
+    for constraints, cause in [
+        (Constraints(tmp_path, KIMI.config), "needs a tokenizer"),
+        (Constraints(MINI_KIMI, replace(KIMI.config, eos_token_ids=())), "needs a stop token"),
+    ]:
+        constraints.warm_up()
+        with pytest.raises(RequestError, match=cause):
+            start('start: "a"', constraints)
+
+
+def test_a_slow_compilation_holds_up_no_other(monkeypatch):
+    constraints, release = Constraints(MINI_KIMI, KIMI.config), threading.Event()
+    compile_now = constraints._compile
+
+    def compile_slowly(grammar):
+        assert "slow" not in grammar or release.wait(60)
+        return compile_now(grammar)
+
+    monkeypatch.setattr(constraints, "_compile", compile_slowly)
+    slow = constraints.start(Prompt([1]), SamplingParams(grammar='start: "slow"'))
+    assert start('start: "a"', constraints).allows(ord("a")) and not slow.done()
+    release.set()
+    assert slow.result().allows(ord("s"))
+
+
+def with_kimis_vocabulary(folder, shared_data):
+    published = shared_data / "models/Kimi-K2.5"
+    for name in ("tiktoken.model", "tokenizer_config.json"):
+        shutil.copy(published / name, folder)
+    shutil.copy(published / "chat_template.assembled.jinja", folder / "chat_template.jinja")
+    config = json.loads((MINI_KIMI / "config.json").read_bytes())["text_config"]
+    config |= {"vocab_size": 163840, "bos_token_id": 163584, "eos_token_id": 163586, "pad_token_id": 163839}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("vocabulary", ["mini", "published"])
+def test_random_weights_make_valid_calls_under_the_verifiers_schemas(shared_data, tmp_path, vocabulary):
+    jsonschema = pytest.importorskip("jsonschema")
+    folder = MINI_KIMI if vocabulary == "mini" else with_kimis_vocabulary(tmp_path, shared_data)
+    llm = LLM(folder, load_format="dummy", kernels="torch")
+    encode = llm.renderer.tokenizer.encode
+    # Enough that a quote ends a string after a few tokens, at either size of vocabulary.
+    closing = 5 if vocabulary == "mini" else 10
+    bias = {
+        encode(text)[0]: closing for text in ('"', "}", "]", ",", "<|tool_calls_section_end|>", "<|im_end|>")
+    }
+
+    cases, refused = [], set()
+    for row in map(json.loads, (shared_data / "schemas/tool_schemas.jsonl").read_bytes().splitlines()):
+        function = row["tool"]["function"] | {"strict": True}
+        chat = ChatPrompt(USER, [{"type": "function", "function": function}])
+        prompt = llm.renderer.render(chat)
+        try:
+            plan = plan_reply(llm.renderer, chat, prompt, ReplyRules("required"))
+        except RequestError:
+            refused.add(row["id"])
+            continue
+        params = SamplingParams(
+            grammar=plan.grammar, thinking_budget=2, logit_bias=bias, seed=len(cases), max_tokens=400
+        )
+        cases.append((function["parameters"], plan, prompt, params))
+    assert len(cases) >= 200 and refused <= {"TestAnyOf:4", "TestID:3", "TestID:5", "TestID:6"}
+
+    completions = llm.generate([case[2] for case in cases], [case[3] for case in cases])
+    assert not [each.error for each in completions if each.error]
+    finished = [
+        (case, each) for case, each in zip(cases, completions, strict=True) if each.finish_reason == "stop"
+    ]
+    print(f"{len(cases)} accepted, {len(finished)} finished")
+    assert len(finished) >= 0.95 * len(cases)
+    for (schema, plan, *_), completion in finished:
+        reply, reason = read(plan.parser(), completion.token_ids[:-1])
+        assert reason == "tool_calls" and not reply.content
+        for call in reply.calls:
+            assert call.name == "submit"
+            jsonschema.Draft202012Validator(schema).validate(json.loads(call.arguments))
