@@ -30,8 +30,8 @@ def slots_of(request, positions):
 
 
 def poisoned_caches(model, num_requests):
-    shape = model.cache_shape(2 * num_requests * PAGES_PER_REQUEST, PAGE_SIZE)
-    return [torch.full(shape, torch.nan, dtype=model.dtype, device=model.device) for _ in model.layers]
+    caches = [model.new_cache(2 * num_requests * PAGES_PER_REQUEST, PAGE_SIZE) for _ in model.layers]
+    return [cache.fill_(torch.nan if cache.is_floating_point() else 255) for cache in caches]
 
 
 def make_batch(spans, token_ids, device, media=None):

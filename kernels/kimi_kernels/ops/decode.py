@@ -153,7 +153,7 @@ def decode_tiles(
     elif not is_latent:
         n, stages, resident = 64, 3, 4
         if target.is_hopper and rows > 16:
-            m, resident = min(64, power_of_two(rows)), 2
+            m, resident = 64, 2
     elif target.is_hopper and rows <= 16:
         # Two programs share a core, and one loads while the other multiplies. FP8 needs their registers to expand.
         n, warps, resident = (64, 8, 1) if fp8 else (64, 4, 2)
@@ -161,7 +161,7 @@ def decode_tiles(
         m, n, warps, resident = 32, 64, 8, 1
     elif target.is_hopper:
         # Up to 64 rows read the cache once. Only transposed do their fp32 sums fit the registers.
-        m, n, warps, stages, resident, swap = 64, 32, 8, 5, 1, True
+        m, n, warps, stages, resident, swap = 64, 32, 8, 2 if fp8 else 5, 1, True
     programs = resident * target.cores
     return matrix_tiles(target, m, math.gcd(n, page), 2, warps, stages, programs=programs, swap=swap)
 
