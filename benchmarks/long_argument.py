@@ -17,7 +17,7 @@ from tests.support.scripted import run_scripted, written_calls
 
 SIZES = (62_500, 250_000, 1_000_000)
 MOST_GROWTH = 1.5
-LINE = 'What colour is the "weather" in Paris? 你好\n'
+LINE = "What colour is the weather picture in Paris? You are a helpful assistant. Answer in one word. 你好\n"
 
 _SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}}
 _FUNCTION = {"name": "write", "parameters": _SCHEMA}

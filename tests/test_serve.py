@@ -56,13 +56,17 @@ def endless_stream(client):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.filterwarnings("ignore:deprecated")  # as OpenAI's client calls /v1/completions
 def test_the_printed_request_works_and_sigterm_drains_and_leaves_nothing():
     flags = ["--kernels", "torch", "--trust-remote-code", "--shutdown-timeout", 3, *LONG_CONTEXT]
+    flags += ["--limit-mm-per-prompt.image", 0]
     with run_server("--model", MINI_KIMI, *flags) as server, server.client() as client:
         assert "--trust-remote-code needs no action" in server.log.read_text()
         program, url, *_, body = shlex.split(server.log.read_text().splitlines()[-1])
         reply = httpx.post(url, json=json.loads(body) | {"temperature": 0}, timeout=60).json()
         assert (program, reply["choices"][0]["message"]["content"]) == ("curl", "Hello, I am mini Kimi.")
+        with pytest.raises(openai.BadRequestError, match="limit-mm-per-prompt"):
+            client.chat.completions.create(model=None, messages=colour_question("red"))
         assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
 
         engine, endless = engine_pid(server), endless_stream(client)

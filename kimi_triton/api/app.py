@@ -16,16 +16,28 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kimi_triton.api.errors import ApiError
+from kimi_triton.api.fields import Body
 from kimi_triton.api.generation import Event, generate
+from kimi_triton.api.json_text import holds_type
 from kimi_triton.api.metrics import Metrics
 from kimi_triton.api.routes import ROUTES, Route, add_to_openapi
 from kimi_triton.api.service import Service
-from kimi_triton.api.transport import json_response, parse_body, read_body, send_events, while_connected
+from kimi_triton.api.transport import (
+    MAX_BODY_BYTES,
+    MAX_MEDIA_BODY_BYTES,
+    json_response,
+    parse_body,
+    read_body,
+    send_events,
+    while_connected,
+)
 from kimi_triton.api.writer import Writer
 from kimi_triton.errors import RequestError
 
 _OPEN_PATHS = ("/health", "/metrics")  # probes and scrapers carry no key
-_WORKERS = ThreadPoolExecutor(32, "request")  # more than the cores, since some only wait for a download
+_MEDIA_TYPES = ("image_url", "video_url", "image_embeds", "image", "input_image")
+# Apart, so that slow downloads and videos can never hold up a request that has only text.
+_WORKERS, _MEDIA_WORKERS = ThreadPoolExecutor(8, "text"), ThreadPoolExecutor(16, "media")
 
 T = TypeVar("T")
 
@@ -81,13 +93,14 @@ class _Endpoint:
         arrival = time.monotonic()
         self.service.require_engine()
         with self.service.places(1), suppress(ClientDisconnect):
-            body = await read_body(Request(scope, receive))
-            await while_connected(receive, self._answer(body, arrival, scope, receive, send))
+            limit = MAX_MEDIA_BODY_BYTES if self.service.engine.limits.vision else MAX_BODY_BYTES
+            raw = await read_body(Request(scope, receive), limit)
+            await while_connected(receive, self._answer(raw, arrival, scope, receive, send))
 
     async def _answer(
-        self, body: bytearray, arrival: float, scope: Scope, receive: Receive, send: Send
+        self, raw: bytearray, arrival: float, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        answer = await _off_loop(self._prepare, body)
+        answer = await self._prepare(raw)
         if isinstance(answer, Writer):
             reply = answer.reply
             with self.service.places(max(len(reply.choices) - 1, 0)):
@@ -98,13 +111,21 @@ class _Endpoint:
                 async with aclosing(events):
                     async for event in events:
                         by_choice[event.index].append(event)
-            answer = await _off_loop(_whole_response, answer, by_choice)
+            answer = await _run_on(_WORKERS, _whole_response, answer, by_choice)
         await answer(scope, receive, send)
 
-    def _prepare(self, raw: bytearray) -> Writer | Response:
+    async def _prepare(self, raw: bytearray) -> Writer | Response:
+        body, has_media = await _run_on(_WORKERS, self._parse, raw)
+        return await _run_on(_MEDIA_WORKERS if has_media else _WORKERS, self._call_route, body)
+
+    def _parse(self, raw: bytearray) -> tuple[Body, bool]:
         given = parse_body(raw)
         raw.clear()  # it may be large, and the reply may take minutes
-        body = self.route.body.parse(given)
+        return self.route.body.parse(given), holds_type(
+            [given.get("messages"), given.get("input")], _MEDIA_TYPES
+        )
+
+    def _call_route(self, body: Body) -> Writer | Response:
         self.service.require_model(body.model)
         answer = self.route.answer(self.service, body)
         return answer if isinstance(answer, Writer) else json_response(answer)
@@ -114,8 +135,8 @@ def _whole_response(writer: Writer, by_choice: list[list[Event]]) -> Response:
     return json_response(writer.whole([Event.join(events) for events in by_choice]))
 
 
-async def _off_loop(work: Callable[..., T], *arguments: Any) -> T:
-    return await asyncio.get_running_loop().run_in_executor(_WORKERS, work, *arguments)
+async def _run_on(workers: ThreadPoolExecutor, work: Callable[..., T], *arguments: Any) -> T:
+    return await asyncio.get_running_loop().run_in_executor(workers, work, *arguments)
 
 
 class _RequireKey:

@@ -50,6 +50,7 @@ class Conversation(Templated):
     reasoning_effort: Effort | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    media_io_kwargs: dict[str, Any] | None = None
 
     def to_chat(self) -> ChatPrompt:
         return ChatPrompt(
@@ -59,6 +60,7 @@ class Conversation(Templated):
             thinking=self.thinks(self.reasoning_effort),
             continue_final_message=self.continue_final_message,
             add_generation_prompt=self.add_generation_prompt,
+            media_io_kwargs=self.media_io_kwargs,
         )
 
 

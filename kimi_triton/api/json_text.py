@@ -43,6 +43,11 @@ def count_characters(value: Any, skip: Collection[str] = ()) -> int:
     return sum(len(item) if type(item) is str else 1 for level in _levels(value, skip) for item in level)
 
 
+def holds_type(value: Any, types: tuple[str, ...]) -> bool:
+    """Whether any object within has one of these as its "type"."""
+    return any(type(item) is dict and item.get("type") in types for level in _levels(value) for item in level)
+
+
 def _levels(value: Any, skip: Collection[str] = ()) -> Iterator[list[Any]]:
     """The keys and values at each depth in turn."""
     level = [value]

@@ -18,6 +18,7 @@ from kimi_triton.reply import ReplyRules, TextDecoder, plan_reply
 
 MAX_TEXT_CHARS = 16 * 2**20  # 64 for each token of Kimi's context
 MAX_SCHEMA_CHARS = 2 * 2**20
+_MEDIA_OVERFLOW = "makes the prompt at least"  # in the renderer's error for media that do not fit
 _MEDIA_FIELDS = ("image_url", "video_url", "image_embeds")
 
 
@@ -123,7 +124,12 @@ class Service:
     def _render(self, chat: ChatPrompt) -> Prompt:
         check_text_size([chat.messages, chat.template_kwargs], "messages")
         _check_schema_size(chat.tools, "tools")
-        return self.renderer.render(chat, self.engine.limits.max_model_len)
+        try:
+            return self.renderer.render(chat, self.engine.limits.max_model_len)
+        except RequestError as error:
+            if _MEDIA_OVERFLOW not in str(error):
+                raise
+            raise ApiError(400, f"The prompt is too long: {error}", error.param, CONTEXT_EXCEEDED) from None
 
     def _check(self, prompt: Prompt, params: SamplingParams) -> None:
         length, limit = len(prompt.token_ids), self.engine.limits.max_model_len

@@ -13,7 +13,8 @@ from starlette.types import Receive, Send
 from kimi_triton.api.errors import ApiError
 from kimi_triton.api.json_text import decode_object, encode
 
-MAX_BODY_BYTES = 256 * 2**20
+MAX_BODY_BYTES = 128 * 2**20
+MAX_MEDIA_BODY_BYTES = 768 * 2**20  # for a model with vision: the largest video, in base64
 MAX_BODY_ITEMS = 8 * 2**20  # parsing holds the interpreter's lock, for a time that grows with this
 KEEP_ALIVE_SECONDS = 10.0
 
@@ -26,14 +27,14 @@ _STREAM_HEADERS = [
 T = TypeVar("T")
 
 
-async def read_body(request: Request) -> bytearray:
-    too_large = ApiError(413, f"The request body is over the limit of {MAX_BODY_BYTES} bytes.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+async def read_body(request: Request, limit: int) -> bytearray:
+    too_large = ApiError(413, f"The request body is over the limit of {limit} bytes.")
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > MAX_BODY_BYTES:
+        if len(body) > limit:
             raise too_large
     return body
 

@@ -84,7 +84,7 @@ def test_size_limits(http):
     assert_refused(post(http, b'{"a":[' + b"0," * 2**23 + b"0]}"), 413, "8388608")
     assert_refused(post(http, said("a" * (2**24 + 1))), 413, "16777216")
     with socket.create_connection((http.base_url.host, http.base_url.port)) as connection:
-        connection.sendall(b"POST /tokenize HTTP/1.1\r\nHost: a\r\nContent-Length: 268435457\r\n\r\n")
+        connection.sendall(b"POST /tokenize HTTP/1.1\r\nHost: a\r\nContent-Length: 805306369\r\n\r\n")
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 

@@ -5,7 +5,6 @@ import pytest
 
 from tests.support.server import read_metrics, wait_until
 
-
 ENDLESS = {"messages": [{"role": "user", "content": "Hello"}], "ignore_eos": True, "n": 2}
 
 

@@ -1,6 +1,7 @@
 """Keys, the queue, keep-alives, hang-ups and metrics."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import httpx
@@ -12,7 +13,7 @@ from kimi_triton.engine.messages import Stats
 from kimi_triton.prompt import Renderer
 from kimi_triton.settings import Settings
 from tests.support.scripted import run_scripted
-from tests.support.server import anthropic_client, openai_client, read_metrics, wait_until
+from tests.support.server import anthropic_client, colour_question, openai_client, read_metrics, wait_until
 
 HELLO = [{"role": "user", "content": "Hello"}]
 BODIES = {
@@ -85,23 +86,26 @@ def test_the_official_clients_read_past_keep_alives(scripted, monkeypatch):
     assert [event.type for event in events].count("response.in_progress") > 1
 
 
-def test_a_slow_render_stalls_no_other_request(scripted, monkeypatch):
-    entered, release, render = threading.Event(), threading.Event(), Renderer.render
+def test_slow_media_stall_no_request_that_has_only_text(scripted, monkeypatch):
+    entered, release, render = threading.Semaphore(0), threading.Event(), Renderer.render
 
-    def slow_render(*arguments):
-        entered.set()
-        release.wait(60)
-        return render(*arguments)
+    def slow_render(renderer, chat, max_model_len):
+        if chat.messages != HELLO:
+            entered.release()
+            release.wait(60)
+        return render(renderer, chat, max_model_len)
+
+    def ask(messages):
+        return scripted.http.post("/v1/chat/completions", json={"messages": messages}, timeout=30).status_code
 
     monkeypatch.setattr(Renderer, "render", slow_render)
-    slow = threading.Thread(
-        target=scripted.http.post, args=["/v1/responses"], kwargs={"json": {"input": "a"}}
-    )
-    slow.start()
-    assert entered.wait(60)
-    assert scripted.http.post("/v1/completions", json={"prompt": "a"}, timeout=30).status_code == 200
-    release.set()
-    slow.join()
+    monkeypatch.setattr(scripted.service, "max_open", 100)
+    with ThreadPoolExecutor(20) as pool:
+        slow = pool.map(ask, [colour_question("red")] * 20)
+        assert all(entered.acquire(timeout=60) for _ in range(16))
+        assert ask(HELLO) == 200
+        release.set()
+        assert set(slow) == {200}
 
 
 def test_metrics_count_what_was_served(server, client):

@@ -11,6 +11,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from tests.support.scripted import written_calls
+from tests.support.server import colour_question
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
@@ -337,6 +338,9 @@ def test_a_long_prompt_is_refused_in_the_words_that_agents_look_for(scripted):
     failed = streamed(scripted, *RESPONSES, input=long)[-1]
     assert caught.value.code == failed["response"]["error"]["code"] == "context_length_exceeded"
     assert scripted.anthropic.messages.count_tokens(model="mini", messages=long).input_tokens > 5000
+    with pytest.raises(openai.BadRequestError, match="prompt is too long") as caught:
+        scripted.openai.chat.completions.create(model="mini", messages=long + colour_question("red"))
+    assert caught.value.code == "context_length_exceeded"
 
 
 @pytest.mark.parametrize(
