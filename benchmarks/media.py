@@ -167,7 +167,8 @@ def video() -> bool:
     to_patches("video_url", urls[0], keep=False)
     short, long = medians(3, *(lambda url=url: to_patches("video_url", url, keep=False) for url in urls))
     print(
-        f"720p H.264 to patches: 180 frames {short:.2f} s, 1800 frames {long:.2f} s, {long / short:.1f} times (target: 15)."
+        f"720p H.264 to patches: 180 frames {short:.2f} s, 1800 frames {long:.2f} s, "
+        f"{long / short:.1f} times (target: 15)."
     )
     return long <= 15 * short
 

@@ -47,5 +47,5 @@ class Renderer:
 
 def load_renderer(folder: Path, config: ModelConfig, settings: Settings | None = None) -> Renderer:
     """`settings` give the sources and limits of media."""
-    media = load_media_loader(folder, config, settings and MediaOptions.from_settings(settings))
+    media = load_media_loader(folder, config, MediaOptions.from_settings(settings or Settings()))
     return Renderer(load_tokenizer(folder), load_template(folder), media)
