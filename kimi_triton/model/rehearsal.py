@@ -15,7 +15,7 @@ from kimi_kernels import plan_decode
 from kimi_kernels.tiles import LAST_BUCKET
 from kimi_triton.config import ModelConfig
 from kimi_triton.model.batch import Batch, Prefills, PrefixChunk
-from kimi_triton.model.decoder import Model
+from kimi_triton.model.decoder import Decoder, Model
 from kimi_triton.model.vision import resize_clip
 
 
@@ -35,7 +35,7 @@ def buckets(most: int, least: int = 1) -> list[int]:
 
 
 def made_up_step(
-    model: Model,
+    model: Decoder,
     page_size: int,
     decodes: Sequence[int] = (),
     prefills: Sequence[tuple[int, int]] = (),
