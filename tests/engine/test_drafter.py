@@ -14,9 +14,10 @@ from kimi_triton.engine.sampler import Sampler
 from kimi_triton.model.rehearsal import rehearse
 from tests.engine.test_graphs import VendorCalls
 from tests.support.checkpoints import read_shards, tiny_kimi, write_checkpoint
-from tests.support.eagle import LLAMA, MLA, PlainEagle, draft_tensors, write_draft
+from tests.support.eagle import LLAMA, MINI_DRAFT, MLA, PlainEagle, draft_tensors, write_draft
 from tests.support.engine import make_prompt, mixed_requests, run, start, tokens
 from tests.support.reference_models import cut_patches, load_reference
+from tests.support.server import MINI_KIMI
 
 DRAFTS = 3
 PADDED = {"compilation_config": {"cudagraph_capture_sizes": [4]}}
@@ -171,6 +172,18 @@ def test_drafting_reads_nothing_on_the_host_and_needs_no_new_variant(target, tmp
             ),
         )
     assert len(served) > 5 and not served - warmed
+
+
+@pytest.mark.slow
+def test_the_self_check_covers_the_drafts_kernels(triton_ops):
+    flag = {"method": "eagle3", "model": str(MINI_DRAFT), "num_speculative_tokens": 2}
+    limits = {"max_num_seqs": 1, "max_num_batched_tokens": 4}
+    with record_launches(run=True) as launches:
+        engine = start(MINI_KIMI, kernels="triton", speculative_config=flag, self_check=True, **limits)
+        checked = {launch.variant for launch in launches}
+        run(engine, (make_prompt(0, 5), SamplingParams(max_tokens=3, temperature=0, ignore_eos=True)))
+    assert {launch.variant for launch in launches} == checked
+    assert "gqa_rope_cache" in {launch.name for launch in launches}  # mini-kimi itself has MLA
 
 
 def test_the_page_size_and_the_profile_count_the_draft(target, tmp_path, monkeypatch):

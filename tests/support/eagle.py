@@ -2,11 +2,13 @@
 
 import json
 import math
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
+MINI_DRAFT = Path(__file__).parents[2] / "examples" / "mini-kimi-eagle3"
 YARN = {
     "type": "yarn",
     "factor": 64.0,
