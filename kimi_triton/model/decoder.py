@@ -156,16 +156,19 @@ class Model(Decoder):
         ranks = self.exchange(batch)
         x, residual = ranks.reduce(self.embed(batch)) if stream is None else stream, None
 
+        def summed() -> Tensor:
+            return x if residual is None else x + residual
+
         def tap(depth: int) -> None:
             if taps and depth in taps.depths:
-                whole = ranks.gather(x if residual is None else x + residual)
+                whole = ranks.gather(summed())
                 taps.states[: len(whole), taps.depths.index(depth)] = whole
 
         tap(0)
         for depth, (layer, cache) in enumerate(zip(self.layers.values(), caches, strict=True), 1):
             x, residual = layer(x, residual, batch, cache, self.rotary, ranks)
             tap(depth)
-        return ranks.gather(self.norm(x, residual)[0]) if self.config.split.is_last_stage else x + residual
+        return ranks.gather(self.norm(x, residual)[0]) if self.config.split.is_last_stage else summed()
 
     def encode_media(self, clips: Sequence[np.ndarray]) -> list[Tensor]:
         """Each clip's [tokens, hidden] embeddings."""
