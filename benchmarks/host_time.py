@@ -74,12 +74,11 @@ def main() -> None:
         )
     else:
         print("vLLM is not installed, so its scheduler is not timed.")
+    calls_each = []
     for requests, context in ((256, 256), (256, 4096), (256, 32768), (1280, 256), (2560, 256)):
-        calls = calls_per_step(our_step(requests, context))
-        print(
-            f"{requests:>5} decodes of {context:>5} tokens: {calls:>6} calls a step, {calls / requests:.1f} each"
-        )
-    sys.exit(ours >= TARGET_MS)
+        calls_each.append(calls_per_step(our_step(requests, context)) / requests)
+        print(f"{requests:>5} decodes of {context:>5} tokens: {calls_each[-1]:.1f} calls a step for each")
+    sys.exit(ours >= TARGET_MS or max(calls_each) > 1.05 * calls_each[0])
 
 
 if __name__ == "__main__":

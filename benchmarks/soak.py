@@ -8,6 +8,7 @@ import random
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import Any
 
 import httpx
@@ -42,7 +43,8 @@ def send(client: httpx.Client, seed: int) -> str:
     with client.stream("POST", f"/v1/{path}", json=body) as response:
         events = (line.removeprefix("data: ") for line in response.iter_lines() if line.startswith("data: "))
         if seed % 5 == 0:
-            return "dropped" if response.is_success and next(events) else "lost"
+            half = list(islice(events, body["max_tokens"] // 2))
+            return "dropped" if response.is_success and half else "lost"
         *_, usage, end = ["{}", "", *events]
     expected = body["max_tokens"] * body.get("n", 1)
     is_whole = end == "[DONE]" and (json.loads(usage).get("usage") or {}).get("completion_tokens") == expected

@@ -182,9 +182,10 @@ class Download:
             name: torch.empty(each.shape, dtype=each.dtype, pin_memory=pinned).copy_(each, non_blocking=True)
             for name, each in tensors.items()
         }
-        self._arrived = torch.get_device_module(device).Event()
+        self._device, self._arrived = device, torch.get_device_module(device).Event()
         self._arrived.record()
 
     def wait(self) -> dict[str, np.ndarray]:
+        make_current(self._device)  # in a fresh thread, waiting would open a context on device 0
         self._arrived.synchronize()
         return {name: each.numpy() for name, each in self._copies.items()}

@@ -1,7 +1,10 @@
 """The engine for use inside a program."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+import signal
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
@@ -80,6 +83,27 @@ class _Reply:
         )
 
 
+@contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """Ctrl-C waits for the step to end, which leaves the engine usable. A second one does not wait."""
+    previous, pending = signal.getsignal(signal.SIGINT), []
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield
+        return
+
+    def note(*arguments: Any) -> None:
+        pending.append(arguments)
+        signal.signal(signal.SIGINT, previous)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if pending:
+        previous(*pending[0])
+
+
 class LLM:
     """Loads a checkpoint folder or a hub id into this process. `settings` are the fields of `Settings`.
 
@@ -127,14 +151,15 @@ class LLM:
         try:
             for prompt, each in zip(map(self._to_prompt, batch), params, strict=True):
                 for index, choice in enumerate(each.choices()):
-                    request_id, logprobs = (
-                        next(self._request_ids),
-                        None if each.logprobs is None else list[TokenLogprobs](),
+                    request_id, decoder = next(self._request_ids), self._decoder(each)
+                    replies[request_id] = _Reply(
+                        prompt, index, decoder, None if each.logprobs is None else []
                     )
-                    replies[request_id] = _Reply(prompt, index, self._decoder(each), logprobs)
                     self.engine.add(request_id, prompt, choice)
             while len(completions) < len(replies):
-                for delta in self.engine.step():
+                with _interrupt_deferred():
+                    deltas = self.engine.step()
+                for delta in deltas:
                     if completion := replies[delta.request_id].add(delta):
                         completions[delta.request_id] = completion
                         self.engine.abort(delta.request_id)  # the engine knows nothing of stop strings

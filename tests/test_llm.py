@@ -1,4 +1,5 @@
 import json
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,6 +14,7 @@ from kimi_triton.engine.messages import Prompt
 from kimi_triton.errors import RequestError, StartupError
 from kimi_triton.settings import DEFAULT_MODEL
 from tests.support.checkpoints import tiny_llama
+from tests.support.server import MINI_KIMI, colour_question
 
 MINI_KIMI = Path(__file__).parents[1] / "examples" / "mini-kimi"
 GREEDY = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)
@@ -136,3 +138,28 @@ def test_smollm2_gives_the_greedy_tokens_of_transformers(request, kernels, count
     assert ours.text == tokenizer.decode(ours.token_ids)
     best = torch.cat(theirs.logits).log_softmax(-1).amax(-1)
     assert [each.logprob for each in ours.logprobs] == pytest.approx(best.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_never_leaves_uncomputed_pages_to_a_later_call(monkeypatch, presses):
+    llm, question, params = (
+        LLM(MINI_KIMI, block_size=16),
+        colour_question("red"),
+        SamplingParams(temperature=0),
+    )
+    forward = llm.engine.runner.forward
+
+    def interrupted(arrays):
+        for _ in range(presses):
+            signal.raise_signal(signal.SIGINT)
+        return forward(arrays)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(llm.engine.runner, "forward", interrupted)
+        llm.chat(question, params)
+    if presses == 1:
+        (reply,) = llm.chat(question, params)
+        assert reply.text.endswith("red") and reply.num_cached_tokens == 16
+    else:
+        with pytest.raises(RuntimeError, match="cut short"):
+            llm.chat(question, params)

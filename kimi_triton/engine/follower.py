@@ -10,6 +10,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, NoReturn
 
@@ -33,6 +34,8 @@ def follow(settings: Settings, rank: int, meeting_file: str | None = None) -> No
     from kimi_triton.engine.startup import read_config, start_runner
     from kimi_triton.engine.world import World
 
+    if meeting_file:
+        Path(f"{meeting_file}.{rank}").touch()  # rank 0 waits for this
     world = World(replace(settings.split, rank=rank), meeting_file)
     for number in (signal.SIGINT, signal.SIGTERM):  # rank 0 gets them too, and needs this rank to drain
         signal.signal(number, signal.SIG_IGN)

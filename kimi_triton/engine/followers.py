@@ -18,6 +18,7 @@ import numpy as np
 from kimi_triton.config.split import torchrun_rank
 from kimi_triton.engine.results import Arrays
 from kimi_triton.engine.world import World
+from kimi_triton.errors import StartupError
 from kimi_triton.settings import Settings
 
 OnFailure = Callable[[str], None]
@@ -35,13 +36,14 @@ class Followers:
         self._folder = tempfile.TemporaryDirectory(prefix="kimi-triton-")
         # Linux kills a rank when the thread that started it ends, so that thread lives as long as this does.
         self._starter = ThreadPoolExecutor(1)
-        meeting_file = None
-        if torchrun_rank() is None:
-            meeting_file = os.path.join(self._folder.name, "ranks")
-            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # one machine needs no open port
-                os.environ.setdefault(name, LOOPBACK)
-            self._starter.submit(self._start, settings, meeting_file).result()
-        self.world = World(settings.split, meeting_file)
+        self._listeners: list[threading.Thread] = []
+        try:
+            meeting_file = self._start_ranks(settings) if torchrun_rank() is None else None
+            self.world = World(settings.split, meeting_file)
+        except BaseException:
+            self.failure = "The ranks did not meet."
+            self.end()
+            raise
         self._results: dict[int, SimpleQueue[Arrays | None]] = {rank: SimpleQueue() for rank in self._ranks}
         self._listeners = [
             threading.Thread(target=self._listen, args=(rank,), daemon=True) for rank in self._ranks
@@ -61,13 +63,13 @@ class Followers:
             time.sleep(0.01)
         return self.failure
 
-    def close(self) -> None:
+    def end(self) -> None:
         if self._closed:
             return
         self._closed = True
         if self.failure is None:  # from a thread, because a hung rank would never take the message
             threading.Thread(target=self._say_stop, daemon=True).start()
-        deadline = time.monotonic() + EXIT_SECONDS
+        deadline = time.monotonic() + EXIT_SECONDS * (self.failure is None)
         for process in self._processes:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(max(0, deadline - time.monotonic()))
@@ -76,10 +78,22 @@ class Followers:
         for listener in self._listeners:
             listener.join(EXIT_SECONDS / len(self._listeners))
         self._starter.shutdown()
-        self.world.leave()
         self._folder.cleanup()
 
-    def _start(self, settings: Settings, meeting_file: str) -> None:
+    def _start_ranks(self, settings: Settings) -> str:
+        """Return the meeting file once every rank is about to use it: no signal or death interrupts that wait."""
+        meeting_file = os.path.join(self._folder.name, "ranks")
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # one machine needs no open port
+            os.environ.setdefault(name, LOOPBACK)
+        self._starter.submit(self._spawn, settings, meeting_file).result()
+        while not all(os.path.exists(f"{meeting_file}.{rank}") for rank in self._ranks):
+            for rank, process in zip(self._ranks, self._processes, strict=True):
+                if process.poll() is not None:
+                    raise StartupError(f"Rank {rank} ended with status {process.returncode} as it started.")
+            time.sleep(0.02)
+        return meeting_file
+
+    def _spawn(self, settings: Settings, meeting_file: str) -> None:
         paths = os.pathsep.join(map(os.path.abspath, sys.path))
         environment = os.environ | {"PYTHONPATH": paths, "TQDM_DISABLE": "1"}
         for rank in self._ranks:
@@ -111,5 +125,6 @@ class Followers:
             process.kill()
         for results in self._results.values():
             results.put(None)
+        self._folder.cleanup()  # `on_failure` may end this process
         if self._on_failure:
             self._on_failure(reason)

@@ -64,6 +64,11 @@ class DecodeGraphs:
             next((each for each in sizes.graph_sizes if each > CHECKED_REQUESTS), sizes.graph_sizes[-1])
         )
 
+    def drop(self) -> None:
+        torch.get_device_module(self._model.device).synchronize(self._model.device)
+        self._replays.clear()
+        self._draft_replays.clear()
+
     def holds(self, arrays: Arrays) -> bool:
         return "num_live" in arrays and "replica_tokens" not in arrays and _shape(arrays) in self._replays
 
@@ -115,10 +120,9 @@ class DecodeGraphs:
         work = self._work(arrays, 1)
         replayed = self._replays[count, 1]()[1][:live].to(torch.float32, copy=True)
         eager = work()[1][:live].float()
-        if (
-            not (error := float((replayed - eager).norm() / eager.norm().clamp_min(1e-30)))
-            <= MOST_REPLAY_ERROR
-        ):
+        error = float((replayed - eager).norm() / eager.norm().clamp_min(1e-30))
+        if not error <= MOST_REPLAY_ERROR:
+            self.drop()
             raise StartupError(
                 f"A decode graph's result differs from an eager step's by {error:.3g} of its size; "
                 "--enforce-eager serves without graphs."

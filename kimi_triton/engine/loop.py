@@ -55,6 +55,7 @@ class Engine:
         self._compiling: dict[int, tuple[Request, Future[Constraint]]] = {}
         self._unread: deque[list[Step]] = deque()  # a step of each replica, oldest first
         self._seeds = random.Random(settings.seed)
+        self._refusal: str | None = None  # why no step can be run any more
 
     @property
     def busy(self) -> bool:
@@ -102,11 +103,18 @@ class Engine:
         Under overlap, the device works on the new forward pass while the host records the old tokens. A
         pipeline has a step in flight for each stage instead, and speculation waits for its own.
         """
+        if self._refusal:
+            raise RuntimeError(self._refusal)
+        # The scheduler runs ahead of the device, so half a step would leave uncomputed pages in the prefix cache.
+        self._refusal = "An earlier step was cut short, so the cache cannot be trusted: load the model again."
         with self._ranks.naming_a_lost_rank():
-            return self._step()
+            deltas = self._step()
+        self._refusal = None
+        return deltas
 
     def close(self) -> None:
         """End the other ranks, if there are any."""
+        self._refusal = "The engine has been closed."
         self._ranks.close()
 
     def _step(self) -> list[Delta]:
@@ -129,11 +137,17 @@ class Engine:
         return deltas
 
     def _queue(self, request: Request) -> None:
-        """A conversation returns to the replica that holds its prefix, unless that one is much busier."""
+        """A conversation returns to the replica that holds its prefix, unless that one is full or much busier."""
 
-        def cost(scheduler: Scheduler) -> int:
-            cached = len(scheduler.pool.find(request)) * self._sizes.page_size
-            return len(scheduler.requests) * TOKENS_PER_NEIGHBOUR - cached
+        def cost(scheduler: Scheduler) -> tuple[int, float]:
+            pool = scheduler.pool
+            found = pool.find(request)
+            held = pool.count_held(found)
+            lacks_pages = pool.pages_for(request.prompt_len) - held > pool.num_free
+            # A prefix that others use, or are queueing for, is a system prompt: every replica should have it.
+            own_tokens = (len(found) - held) * pool.page_size / (1 + len(scheduler.waiting))
+            load = len(scheduler.requests)
+            return load // self._sizes.num_rows + lacks_pages, load * TOKENS_PER_NEIGHBOUR - own_tokens
 
         min(self.schedulers, key=cost).add(request)
 

@@ -10,6 +10,7 @@ from kimi_triton.errors import RequestError
 
 MAX_LOGPROBS = 20
 MAX_CHOICES = 128
+MAX_LISTED_TOKENS = 1024  # in logit_bias or stop_token_ids, which the host goes through in every step
 _SEED_STRIDE = 0xD1342543DE82EF95  # odd and large, so that the choices of nearby seeds share no stream
 
 # Each number's type, least and greatest value, and those in words.
@@ -69,13 +70,20 @@ class SamplingParams:
         if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
             raise RequestError("stop must be a non-empty string, or a list of such strings.", "stop")
         ids = self.stop_token_ids
-        if not isinstance(ids, Sequence) or not all(_is_within(each, Integral, 0, math.inf) for each in ids):
+        if not isinstance(ids, list | tuple | range) or not all(
+            _is_within(each, Integral, 0, math.inf) for each in ids
+        ):
             raise RequestError("stop_token_ids must be a list of token ids.", "stop_token_ids")
         if not isinstance(self.logit_bias, Mapping) or not all(
             _is_within(token_id, Integral, 0, math.inf) and _is_within(bias, Real, -100, 100)
             for token_id, bias in self.logit_bias.items()
         ):
             raise RequestError("logit_bias must map token ids to numbers from -100 to 100.", "logit_bias")
+        for name in ("stop_token_ids", "logit_bias"):
+            if (count := len(getattr(self, name))) > MAX_LISTED_TOKENS:
+                raise RequestError(f"{name} has {count} tokens, and the limit is {MAX_LISTED_TOKENS}.", name)
+        if not isinstance(self.ignore_eos, bool):
+            raise RequestError(f"ignore_eos must be true or false, not {self.ignore_eos!r}.", "ignore_eos")
         if not isinstance(self.grammar, str | None):
             raise RequestError("grammar must be a string.", "grammar")
         object.__setattr__(self, "stop", tuple(stop))

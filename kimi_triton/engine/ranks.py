@@ -22,18 +22,28 @@ class Ranks:
     def __init__(self, settings: Settings, config: ModelConfig, on_failure: OnFailure | None) -> None:
         self._split = split = config.split
         self._followers = followers = Followers(settings, on_failure) if split.size > 1 else None
-        self.close = weakref.finalize(self, followers.close if followers else lambda: None)
+        if followers:
+            weakref.finalize(self, followers.end)
         try:
             self.runner = start_runner(settings, config, followers.world if followers else None)
         except BaseException as error:
             reason = followers.explain() if followers and isinstance(error, RuntimeError) else None
-            self.close()
+            if followers:
+                followers.end()
+                followers.world.leave()
             if reason:
                 raise StartupError(reason) from None
             raise
         self._drawing_ranks = [split.rank_of(replica, split.pipeline - 1, 0) for replica in range(split.data)]
         self._forward: Forward | None = None
         self._own_results: deque[Download] = deque()
+
+    def close(self) -> None:
+        followers, self._followers = self._followers, None
+        if followers:
+            self.runner.drop_graphs()
+            followers.end()
+            followers.world.leave()
 
     @contextmanager
     def naming_a_lost_rank(self) -> Iterator[None]:

@@ -48,9 +48,7 @@ class Runner:
     def forward(self, arrays: Arrays) -> Forward | None:
         """Launch the model on `BatchBuilder`'s arrays. An earlier stage passes its result on, and returns None."""
         model = self.model
-        make_current(
-            model.device
-        )  # Triton and events use the thread's device, and any thread may be the caller
+        make_current(model.device)  # any thread may be the caller
         tensors = self._upload_step(
             {name: each for name, each in arrays.items() if not name.startswith(MEDIA_PREFIX)}
         )
@@ -93,6 +91,12 @@ class Runner:
             else:
                 results["drafts"] = self.drafter.propose(forward.batch, forward.tensors, drawn)
         return Download(results, self.model.device) if group.rank == 0 else None
+
+    def drop_graphs(self) -> None:
+        """NCCL cannot close a communicator while a graph holds one of its collectives."""
+        if self._graphs:
+            self._graphs.drop()
+        self._graphs = None
 
     def _run_eagerly(self, arrays: Arrays, tensors: dict[str, Tensor]) -> tuple[Batch, Tensor]:
         model, stream = self.model, None

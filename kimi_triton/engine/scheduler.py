@@ -18,6 +18,7 @@ from kimi_triton.engine.step import Chunk, Step
 OUTPUT_RESERVE = 256  # tokens that every running request must have room to add, before another starts
 RESERVE_SHARE = 32  # a small cache reserves only this fraction of itself for each
 MOST_PASSED = 32  # long prompts that a short one can pass, which bounds a step's search of the queue
+KEYS_PER_TOKEN = 64  # MLA expands this many cached tokens with the arithmetic that one new token takes
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Scheduler:
         for index, request in enumerate(long):
             count = self._prefill(request, -(-budget // (len(long) - index)), step)
             budget -= count
-            if index == 0:  # short prompts may have used up the media budget; the next step makes that good
+            if index == 0:  # short prompts may have used up another budget; the next step makes that good
                 self._long_stalled = not count
         return step
 
@@ -106,6 +107,9 @@ class Scheduler:
         """Put as much of the request in the step as the budgets allow, and return how many tokens that is."""
         start = request.num_computed
         end = min(request.num_known, start + budget)
+        is_mla, num_keys = self.sizes.prefix_chunk_len is not None, step.num_prefix_keys + start
+        if is_mla and start and step.num_prefix_keys and num_keys > KEYS_PER_TOKEN * self.sizes.token_budget:
+            return 0
         for media, first, _ in Chunk(request, start, end).media():
             if step.media_cost and step.media_cost + media.cost > self.sizes.media_budget:
                 end = first
@@ -114,6 +118,7 @@ class Scheduler:
         if end == start:
             return 0
         step.prefills.append(Chunk(request, start, end))
+        step.num_prefix_keys = num_keys
         self.stats.num_recomputed_tokens += max(0, min(end, request.most_computed) - start)
         if (unscored := request.unscored) and unscored.start < end:
             step.scored.append(Chunk(request, unscored.start, min(end, unscored.stop)))

@@ -35,6 +35,7 @@ class Step:
     admitted: list[Request] = field(default_factory=list)  # they have just been given a row
     grown: list[tuple[Request, int]] = field(default_factory=list)  # with the index of the first new page
     media_cost: int = 0
+    num_prefix_keys: int = 0  # cached tokens that its prefills attend to
 
     def __bool__(self) -> bool:
         return bool(self.decodes or self.prefills)

@@ -29,6 +29,8 @@ class World:
         """The ranks of one machine meet through a file. Without one, torchrun's variables say where."""
         if meeting_file is None and (started := int(os.environ["WORLD_SIZE"])) != split.size:
             raise StartupError(f"torchrun started {started} ranks, but the parallel sizes need {split.size}.")
+        if dist.is_initialized():
+            raise StartupError("This process already has a process group: close() the LLM that made it.")
         self.split = split
         self.local_rank = split.rank if meeting_file else int(os.environ.get("LOCAL_RANK", 0))
         place = f"file://{meeting_file}" if meeting_file else "env://"
@@ -49,11 +51,19 @@ class World:
             return replace(group, handle=dist.new_subgroups_by_enumeration(members, PATIENCE, backend)[0])
 
         alone = Groups.unconnected(split)
-        return Groups(
+        groups = Groups(
             tensor=along(alone.tensor, 1),
             pipeline=along(alone.pipeline, split.tensor),
             data=along(alone.data, split.tensor * split.pipeline),
         )
+        # A link is opened on first use, which must not be a request's: it may fail, and it takes memory.
+        token = torch.zeros(1, device=device)
+        if not split.is_first_stage:
+            groups.pipeline.receive(token)
+        if not split.is_last_stage:
+            groups.pipeline.send(token)
+        groups.data.sum(groups.tensor.sum(token)).item()
+        return groups
 
     def least(self, value: int) -> int:
         """The smallest of every rank's value. It waits for the slowest, however long that takes."""

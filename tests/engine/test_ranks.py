@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import shutil
 
 import psutil
 import pytest
@@ -84,6 +85,12 @@ def test_a_lost_rank_is_named(folders):
         other_ranks()[0].kill()
         with pytest.raises(RuntimeError, match="Rank 1 was lost"):
             run(engine, (make_prompt(0, 3), GREEDY))
+
+
+def test_a_rank_that_ends_before_the_ranks_meet_is_noticed(folders, monkeypatch):
+    monkeypatch.setattr("sys.executable", shutil.which("false"))
+    with pytest.raises(StartupError, match="Rank 1 ended with status 1"):
+        start(folders["qwen"], **TP)
 
 
 @pytest.mark.slow

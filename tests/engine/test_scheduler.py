@@ -271,6 +271,26 @@ def test_a_conversation_returns_to_its_replica_and_new_ones_spread():
     assert [harness.cached_tokens_of([*prompt, 1]) for prompt in reversed(prompts)] == [300, 300]
 
 
+@pytest.mark.parametrize(("rows", "apart"), [(16, 0), (4, 0), (16, 1)], ids=["at-once", "full", "in-turn"])
+def test_a_shared_system_prompt_does_not_draw_every_request_to_one_replica(rows, apart):
+    harness = Harness(4096, data_parallel_size=2, max_num_seqs=rows, max_num_batched_tokens=4096)
+    system = prompt_of(2000, 0)
+    harness.cached_tokens_of(system)
+    for index in range(8):
+        harness.add([*system, index % VOCABULARY], 30)
+        for _ in range(apart):
+            harness.step()
+    assert all(3 <= len(each.requests) <= 5 for each in harness.engine.schedulers)
+
+
+def test_a_step_expands_only_so_much_of_the_cached_prefixes():
+    harness, prompt = Harness(256), prompt_of(401, 0)  # 16 tokens a step allow 1,024 keys
+    harness.cached_tokens_of(prompt)
+    for _ in range(5):
+        harness.add(prompt, 1)
+    assert [len(harness.scheduler.schedule().prefills) for _ in range(3)] == [2, 2, 1]
+
+
 def test_a_pipeline_has_a_step_in_flight_for_each_stage():
     harness = Harness(pipeline_parallel_size=3)
     for first in range(6):
