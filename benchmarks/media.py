@@ -1,20 +1,23 @@
 """What media costs a CPU, at Kimi-K2.5's sizes. Exits non-zero if a target is missed.
 
 Times are medians of CPU time over all threads, and each ratio's two sides take turns in one run. vLLM's fused
-processor is timed if `vllm` and `numba` can be imported. Name sections to run only those.
+processor is timed if `vllm` and `numba` can be imported. Run as `python -m benchmarks.media`, and name sections to
+run only those.
 """
 
 import base64
 import io
 import json
+import os
 import resource
 import shutil
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -25,17 +28,18 @@ from PIL import Image
 from kimi_triton.errors import RequestError
 from kimi_triton.prompt.media import MediaLoader, MediaOptions, MediaPart
 from kimi_triton.prompt.media.rules import ImageRule, VideoRule
+from tests.support.server import MINI_KIMI, image_part, run_server
 
-MINI_KIMI = Path(__file__).parents[1] / "examples" / "mini-kimi"
 KIMI_K25 = {
-    **{
-        "patch_size": 14,
-        "merge_kernel_size": 2,
-        "temporal_merge_kernel_size": 4,
-        "fixed_output_tokens": None,
-    },
-    **{"in_patch_limit": 16384, "in_patch_limit_each_frame": 4096, "patch_limit_on_one_side": 512},
-    **{"image_mean": [0.5] * 3, "image_std": [0.5] * 3},
+    "patch_size": 14,
+    "merge_kernel_size": 2,
+    "temporal_merge_kernel_size": 4,
+    "fixed_output_tokens": None,
+    "in_patch_limit": 16384,
+    "in_patch_limit_each_frame": 4096,
+    "patch_limit_on_one_side": 512,
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
 }
 
 
@@ -146,6 +150,64 @@ def second_turn() -> bool:
     return second < first / 10 and second_prompt < first_prompt / 10
 
 
+def cpu_seconds(pid: int) -> float:
+    """Of a process and its children, on Linux."""
+    ticks = sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return ticks / os.sysconf("SC_CLK_TCK") + sum(cpu_seconds(int(child)) for child in children)
+
+
+def over_http() -> bool:
+    """mini-kimi makes 16 tokens of the photo, so this is what the server costs without a model. No target."""
+    import httpx
+
+    question = {"type": "text", "text": "What is this?"}
+    chats = {"A later turn about the photo": [image_part(photo_url()), question], "Text alone": [question]}
+    bodies = {
+        name: json.dumps({"messages": [{"role": "user", "content": parts}], "max_tokens": 1})
+        for name, parts in chats.items()
+    }
+    gaps: list[float] = []
+    done = threading.Event()
+
+    def stream() -> None:
+        body = {"prompt": "Hi", "max_tokens": 400, "ignore_eos": True, "stream": True, "logprobs": 0}
+        while not done.is_set():
+            with client.stream("POST", "/v1/completions", json=body) as response:
+                last = None
+                for _ in response.raise_for_status().iter_raw():
+                    now = time.perf_counter()
+                    gaps.append(now - (last or now))
+                    last = now
+
+    def ask(name: str) -> float:
+        """The stream's longest gap meanwhile."""
+        gaps.clear()
+        client.post("/v1/chat/completions", content=bodies[name]).raise_for_status()
+        time.sleep(0.1)
+        return max(gaps, default=0)
+
+    with run_server(MINI_KIMI) as server, httpx.Client(base_url=server.url, timeout=300) as client:
+        for name in chats:
+            ask(name)
+            before = cpu_seconds(server.process.pid)
+            for _ in range(20):
+                ask(name)
+            print(f"{name}: {(cpu_seconds(server.process.pid) - before) / 20 * 1e3:.0f} ms of CPU time.")
+        with ThreadPoolExecutor(1) as pool:
+            streaming = pool.submit(stream)
+            try:
+                rounds = [[ask(name) for name in chats] for _ in range(21)]
+            finally:
+                done.set()
+            streaming.result()
+    for name, worst in zip(chats, zip(*rounds, strict=True), strict=True):
+        print(
+            f"{name}: the longest gap in another stream is {statistics.median(worst) * 1e3:.0f} ms of wall time."
+        )
+    return True
+
+
 def film_url(frames: int) -> str:
     import av
 
@@ -195,7 +257,7 @@ def too_many_pixels() -> bool:
 
 
 def main() -> None:
-    sections = {each.__name__: each for each in (photo, second_turn, video, too_many_pixels)}
+    sections = {each.__name__: each for each in (photo, second_turn, over_http, video, too_many_pixels)}
     if unknown := set(sys.argv[1:]) - sections.keys():
         sys.exit(f"There is no section {unknown.pop()}: choose from {', '.join(sections)}.")
     missed = [name for name in sys.argv[1:] or sections if not sections[name]()]

@@ -14,6 +14,7 @@ from multiprocessing import Pipe
 from queue import SimpleQueue
 from typing import Any
 
+from kimi_triton.engine.channel import Sender
 from kimi_triton.engine.limits import Limits
 from kimi_triton.engine.messages import Delta, Prompt, Stats
 from kimi_triton.engine.params import SamplingParams
@@ -38,6 +39,7 @@ class EngineClient:
         self.stats = Stats()  # as of the engine's latest step
 
         self._connection, child_end = Pipe()
+        self._sender = Sender(self._connection)
         with child_end:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "kimi_triton.engine.worker", str(child_end.fileno())],
@@ -106,7 +108,7 @@ class EngineClient:
 
     def _start(self, settings: Settings) -> Limits:
         try:
-            self._connection.send(settings)
+            self._sender.send(settings)
             answer = self._receive()
         except (EOFError, OSError):
             raise StartupError(f"The engine {self._wait_for_exit()} while it was starting.") from None
@@ -127,8 +129,8 @@ class EngineClient:
         """Send from a thread, so that a large picture never blocks the event loop."""
         with contextlib.suppress(OSError):  # `_read` reports a dead child
             while (message := self._outbox.get()) is not None:
-                self._connection.send(message)
-            self._connection.send(None)
+                self._sender.send(message)
+            self._sender.send(None)
 
     def _read(self) -> None:
         reason = None

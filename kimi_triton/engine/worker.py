@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from kimi_triton.engine.channel import Receiver
 from kimi_triton.engine.messages import Delta
 from kimi_triton.errors import RequestError, StartupError
 from kimi_triton.torch_import import import_torch
@@ -46,19 +47,19 @@ class _Parent(logging.handlers.QueueHandler):
             os._exit(1)
 
 
-def _receive(connection: Connection, inbox: SimpleQueue[Any]) -> None:
+def _receive(receiver: Receiver, inbox: SimpleQueue[Any]) -> None:
     """Queue the parent's messages, and end this process with it, even in the middle of a load or a step."""
     try:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                inbox.put(connection.recv())
+                inbox.put(receiver.receive())
     finally:
         os._exit(0)
 
 
 def serve(connection: Connection) -> None:
     inbox: SimpleQueue[Any] = SimpleQueue()
-    threading.Thread(target=_receive, args=(connection, inbox), daemon=True).start()
+    threading.Thread(target=_receive, args=(Receiver(connection), inbox), daemon=True).start()
     parent = _Parent(connection)
     for logger in map(logging.getLogger, ("kimi_triton", "kimi_kernels")):
         logger.addHandler(parent)
