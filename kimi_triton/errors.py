@@ -11,3 +11,7 @@ class RequestError(ValueError):
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+
+
+class PromptTooLongError(RequestError):
+    """The request does not fit the context, and would with a shorter history."""

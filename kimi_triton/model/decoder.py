@@ -170,7 +170,7 @@ class Model(Decoder):
             tap(depth)
         return ranks.gather(self.norm(x, residual)[0]) if self.config.split.is_last_stage else summed()
 
-    def encode_media(self, clips: Sequence[np.ndarray]) -> list[Tensor]:
+    def encode_media(self, clips: Sequence[np.ndarray | Tensor]) -> list[Tensor]:
         """Each clip's [tokens, hidden] embeddings."""
         if self.config.vision is None:
             raise ValueError(f"A {self.config.model_type} model takes no images.")

@@ -1,5 +1,6 @@
 """From files to log-probabilities. The expected side uses only Pillow and transformers."""
 
+import base64
 import json
 import shutil
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import save
 
 from kimi_triton import LLM, SamplingParams
 from kimi_triton.config import load_model_config
@@ -37,7 +39,8 @@ CLIP = "<|media_begin|>video<|media_content|>" + "<|media_pad|>" * 6 + "<|media_
 KIMI_VL_TEMPLATE = (
     "<|im_system|>system<|im_middle|>You are a helpful assistant<|im_end|>"
     "{% for turn in messages %}<|im_user|>user<|im_middle|>{% for part in turn.content %}"
-    "{{ part.text or '<|media_start|>image<|media_content|><|media_pad|><|media_end|>' }}"
+    "{% if part.type == 'image' %}<|media_start|>image<|media_content|><|media_pad|><|media_end|>"
+    "{% else %}{{ part.text }}{% endif %}"
     "{% endfor %}<|im_end|>{% endfor %}<|im_assistant|>assistant<|im_middle|>"
 )
 
@@ -71,7 +74,7 @@ def folder(tmp_path_factory):
 def start(folder, **settings):
     """Steps of 16 tokens, so that most images span several."""
     sizes = {"max_num_batched_tokens": 16, "max_num_seqs": 4, "block_size": 16, "num_gpu_blocks_override": 64}
-    return LLM(folder, dtype="float32", **sizes | settings)
+    return LLM(folder, **sizes | {"dtype": "float32"} | settings)
 
 
 def scores(completion):
@@ -176,6 +179,19 @@ def test_embeddings_made_elsewhere_give_the_same_result(folder, tmp_path):
         assert (scores(completion) - scores(direct)).abs().max() < TOLERANCE
     with pytest.raises(RequestError, match=r"images\[1\] is not an image"):
         llm.encode_images([given[0], b"text"])
+
+
+def test_embeddings_that_overflow_harm_no_other_request(folder):
+    """The second run of the question gets the pages that the overflow was written to."""
+    huge = torch.full((40, load_model_config(folder).hidden_size), 3e38)
+    file = save({"image_embeds": huge, "grid_thw": torch.tensor([1, 10, 16])})
+    part = {"type": "image_embeds", "image_embeds": base64.b64encode(file).decode()}
+    llm = start(folder, enable_mm_embeds=True, enable_prefix_caching=False, dtype="float16")
+    params = SamplingParams(max_tokens=4, temperature=0)
+    (before,) = llm.chat(user(QUESTION), params)
+    bad, beside = llm.chat([user(part), user(QUESTION)], params)
+    (after,) = llm.chat(user(QUESTION), params)
+    assert bad.finish_reason == "error" and before.token_ids == beside.token_ids == after.token_ids
 
 
 def test_kimi_vl_matches_transformers(folder, tmp_path):

@@ -3,13 +3,16 @@
 import struct
 import subprocess
 import sys
+import tracemalloc
 import zlib
+from urllib.parse import quote
 
 import numpy as np
 import pytest
 from PIL import ExifTags, Image, features
 
 from kimi_triton.errors import RequestError
+from kimi_triton.prompt.media import sources
 from kimi_triton.prompt.media.rules import ImageRule
 from tests.media.support import (
     as_url,
@@ -60,10 +63,22 @@ def deep(pixels):
     return (pixels.astype(np.uint16) * 257).astype(">u2")
 
 
+def bmp_with_alpha(alpha):
+    """With the header of version 5, as a clipboard holds it."""
+    rows = np.dstack((PIXELS[::-1, :, ::-1], np.broadcast_to(np.uint8(alpha), (48, 80))[::-1])).tobytes()
+    masks = 0xFF0000, 0xFF00, 0xFF, 0xFF000000
+    header = struct.pack("<IiiHHII16x4I", 124, 80, 48, 1, 32, 3, len(rows), *masks).ljust(124, b"\0")
+    return b"BM" + struct.pack("<I4xI", 138 + len(rows), 138) + header + rows
+
+
 PALETTE = PICTURE.quantize(200)
 EXACT = {
     "png": (saved(PICTURE), PIXELS),
     "opaque alpha": (saved(PICTURE.convert("RGBA")), PIXELS),
+    "large profile": (saved(PICTURE, icc_profile=bytes(2 << 20)), PIXELS),
+    "large xmp": (png(80, 48, 8, 2, PIXELS, (b"zTXt", b"xmp\0\0" + zlib.compress(b"x" * (3 << 20)))), PIXELS),
+    "bmp with unused alpha": (bmp_with_alpha(0), PIXELS),
+    "bmp with alpha": (bmp_with_alpha(255 * (GREY > 90)), np.where(GREY[..., None] > 90, PIXELS, 255)),
     "16-bit colour": (png(80, 48, 16, 2, deep(PIXELS)), PIXELS),
     "webp": (saved(PICTURE, "WEBP", lossless=True), PIXELS),
     "bmp": (saved(PICTURE, "BMP"), PIXELS),
@@ -149,6 +164,14 @@ def test_transparency_is_over_white():
         np.testing.assert_array_equal(decode(data), keyed)
 
 
+@pytest.mark.parametrize("depth", [2, 4])
+def test_a_clear_grey_of_few_bits(depth):
+    levels = GREY >> 8 - depth
+    rows = np.packbits(np.unpackbits(levels[..., None], axis=2)[..., -depth:].reshape(48, -1), axis=1)
+    expected = np.where(levels == 1, 255, levels * (255 // (2**depth - 1)))
+    np.testing.assert_array_equal(decode(png(80, 48, depth, 0, rows, (b"tRNS", b"\0\1"))), clean(expected))
+
+
 @pytest.mark.parametrize(
     ("size", "resized", "tokens"), [((1, 1), (1, 1), 1), ((100, 10000), (71, 7168), 768)]
 )
@@ -157,20 +180,32 @@ def test_extreme_sizes(size, resized, tokens):
     assert (final_pixels(media).shape[1:3], media.num_tokens) == (resized, tokens)
 
 
-def test_other_spellings_of_a_data_url():
-    noise = np.random.default_rng(0).integers(
-        256, size=(300, 301, 3), dtype=np.uint8
-    )  # several runs of digits
+@pytest.mark.parametrize("run", [3, 4, 5, 7, 1 << 18])
+def test_other_spellings_of_a_data_url(monkeypatch, run):
+    monkeypatch.setattr(sources, "_CHARACTERS_AT_ONCE", run)
+    noise = np.random.default_rng(0).integers(256, size=(20, 21, 3), dtype=np.uint8)
     payload = as_url(saved(noise) + b"\0").split(",")[1]
     wrapped = "\r\n".join(payload[start : start + 76] for start in range(0, len(payload), 76))
     url_safe = payload.replace("+", "-").replace("/", "_")
-    spellings = [payload, wrapped, payload.rstrip("="), url_safe, payload.replace("+", "%2B")]
+    spellings = [payload, wrapped, payload.rstrip("="), url_safe, quote(wrapped), payload + "=" * 9]
     urls = [f"data:image/jpeg;base64,{digits}" for digits in spellings] + [
-        f" DATA:;charset=x;BASE64,{payload}\n"
+        f" DATA:;charset=x;BASE64,{payload}\n",
+        "data:," + quote(saved(noise) + b"\0"),
     ]
     media = load(make_loader(), *map(image_part, urls))
     assert all(np.array_equal(each.frames[0], noise) for each in media)
     assert len({each.key for each in media}) == 1
+
+
+@pytest.mark.parametrize(("header", "unit"), [("data:;base64,", "AAAA"), ("data:,", "%41AAAAA")])
+def test_a_long_data_url_is_refused_without_being_decoded_or_copied(header, unit):
+    loader, url = make_loader(media_io_kwargs={"image": {"max_bytes": 1000}}), header + unit * (4 << 20)
+    tracemalloc.start()
+    with pytest.raises(RequestError, match="larger than the limit of 1000 bytes"):
+        load(loader, image_part(url))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < len(url) // 2
 
 
 @pytest.mark.parametrize(
@@ -179,6 +214,8 @@ def test_other_spellings_of_a_data_url():
         ("picture.png", "must be a data URL"),
         ("data:image/png;base64,é!", "not valid base64"),
         ("data:image/png;base64,\ud800", "not valid base64"),
+        ("data:image/png;base64,AAAAA", "not valid base64"),
+        ("data:image/png;base64", "has no comma"),
         (b"", "is empty"),
         (b"<svg></svg>", "not an image"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n", "not an image"),
@@ -187,7 +224,7 @@ def test_other_spellings_of_a_data_url():
         (png(16000, 16000, 8, 2, []), "limit of 250000000 pixels"),
         (png(60000, 60000, 8, 2, []), "limit of 250000000 pixels"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_a_bad_image_names_its_part_and_the_cause(data, cause):

@@ -1,4 +1,5 @@
 import io
+import re
 import tracemalloc
 from fractions import Fraction
 
@@ -89,6 +90,11 @@ def test_with_a_variable_rate_each_frame_is_true_to_its_time(form):
         assert times[clip[0]] <= shown_at + 2 < times[clip[0] + 1]
 
 
+def test_a_slide_show_keeps_every_slide_and_states_its_true_time():
+    data = gif(FRAMES[:6], [1000] * 5 + [10_000])
+    assert watch(data) == (("00:00:00.000", "00:00:04.000"), [[0, 1, 2, 3], [4, 5]])
+
+
 def test_jitter_changes_nothing():
     times = [round(index * 1000 / 30) + (9 * (index % 3) if index < 290 else 0) for index in range(300)]
     assert sum(watch(video(FRAMES, times=times))[1], []) == SAMPLED  # noqa: RUF017
@@ -111,24 +117,31 @@ def test_rotation_is_applied(turns, mirrored):
     assert clip.size == (48, 80) and np.abs(clip.frames - upright.astype(int)).mean() < 4
 
 
-def test_a_recording_may_change_size():
+def recording(sizes):
+    """A call's video, whose frames each have a size of their own, and are numbered from 3."""
     file = io.BytesIO()
     with av.open(file, "w", format="webm") as output:
         stream = output.add_stream("libvpx", rate=2, width=80, height=32)
-        for index, (height, width) in enumerate([(32, 80), (64, 160), (16, 40)]):
+        for index, (height, width) in enumerate(sizes):
             coder = av.CodecContext.create("libvpx", "w")
-            coder.width, coder.height, coder.pix_fmt, coder.time_base = (
-                width,
-                height,
-                "yuv420p",
-                Fraction(1, 2),
-            )
+            coder.width, coder.height = width, height
+            coder.pix_fmt, coder.time_base = "yuv420p", Fraction(1, 2)
             frame = av.VideoFrame.from_ndarray(numbered(index + 3, height, width), "rgb24")
             frame.pts = index
             for packet in coder.encode(frame) + coder.encode(None):
                 packet.stream = stream
                 output.mux(packet)
-    assert watch(file.getvalue())[1] == [[3, 4, 5]]
+    return file.getvalue()
+
+
+def test_a_recording_may_change_size():
+    assert watch(recording([(32, 80), (64, 160), (16, 40)]))[1] == [[3, 4, 5]]
+
+
+def test_a_small_header_does_not_lift_the_limit_on_frames():
+    loader = make_loader(media_io_kwargs={"video": {"max_frames": 2}})
+    with pytest.raises(RequestError, match="outgrows the size in its header"):
+        watch(recording([(32, 80), (2048, 2080)]), loader)
 
 
 def test_the_stated_colour_space_is_used():
@@ -181,6 +194,31 @@ def test_a_truncated_video_is_refused(form):
     for length in (30, len(data) // 2, len(data) * 4 // 5):
         with pytest.raises(RequestError, match=r"^part 0 is truncated"):
             watch(data[:length])
+
+
+@pytest.mark.parametrize("sized_clusters", [True, False])
+def test_a_live_recording_that_is_cut_inside_a_frame_is_refused(sized_clusters):
+    data = video(FRAMES[:90], **FORMS["webm with no length or count"])
+    if not sized_clusters:  # as a browser's recorder writes them
+        data = re.sub(rb"(?s)(\x1f\x43\xb6\x75)([\x40-\x7f].|[\x80-\xff])", b"\\1\x01" + b"\xff" * 7, data)
+    assert watch(data)[1] == watch(data + bytes(9))[1] == [[0, 18, 36, 53], [71, 89]]
+    with av.open(io.BytesIO(data)) as file:
+        middles = [packet.pos + packet.size // 2 for packet in file.demux() if packet.size]
+    for length in middles:
+        with pytest.raises(RequestError, match=r"^part 0 is truncated"):
+            watch(data[:length])
+
+
+def test_a_fragment_without_its_pictures_is_truncated():
+    data = video(FRAMES[:90], movflags="empty_moov", frag_duration="1000000")
+    with pytest.raises(RequestError, match=r"^part 0 is truncated"):
+        watch(data[: data.rindex(b"mdat") - 4])
+
+
+def test_a_phones_still_photo_is_no_video():
+    pytest.importorskip("pillow_heif").register_heif_opener()
+    with pytest.raises(RequestError, match="is not a video"):
+        watch(saved(picture(), "HEIF"))
 
 
 def test_damage_is_a_request_error_or_harmless():

@@ -5,10 +5,9 @@ from collections import OrderedDict
 from dataclasses import dataclass, replace
 
 import numpy as np
-from PIL import Image
 
 from kimi_triton.engine.media import Media
-from kimi_triton.prompt.media.images import resize, to_array
+from kimi_triton.prompt.media.images import resize_array
 from kimi_triton.prompt.media.parts import MediaFile
 
 _ENTRY_BYTES = 1024  # what a clip takes beside its arrays
@@ -33,8 +32,7 @@ def _shrunk(clip: Media) -> Media:
     if clip.frames is None or clip.size is None or clip.size == clip.frames.shape[1:3]:
         return clip
     height, width = clip.size
-    frames = [to_array(resize(Image.fromarray(frame), width, height)) for frame in clip.frames]
-    return replace(clip, frames=np.stack(frames))
+    return replace(clip, frames=np.stack([resize_array(frame, width, height) for frame in clip.frames]))
 
 
 class MediaCache:

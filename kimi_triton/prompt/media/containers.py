@@ -1,22 +1,24 @@
 """Tells a video's container, and whether it is whole. FFmpeg reads a truncated one as a shorter video."""
 
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip", b"styp", b"pnot")
-_MATROSKA_HEADER, _MATROSKA_SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
+_IMAGE_BRANDS = (b"heic", b"heix", b"mif1", b"msf1", b"avif", b"avis")  # FFmpeg would read one tile of these
+_MATROSKA_HEADER = b"\x1a\x45\xdf\xa3"
+# A segment, a cluster, a group of blocks and a block.
+_MATROSKA_PICTURES = (b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75", b"\xa0", b"\xa3")
 
 
 def demuxer_for(data: bytes) -> str | None:
     if data[4:8] in _FIRST_BOXES:
-        return "mov"
+        return None if data[8:12] in _IMAGE_BRANDS else "mov"
     if data.startswith(_MATROSKA_HEADER):
         return "matroska"
     return "gif" if data.startswith((b"GIF87a", b"GIF89a")) else None
 
 
 def is_cut_short(data: bytes, demuxer: str) -> bool:
+    find_end = {"mov": _end_of_boxes, "matroska": _end_of_elements, "gif": _end_of_blocks}[demuxer]
     try:
-        return {"mov": _end_of_boxes, "matroska": _end_of_segment, "gif": _end_of_blocks}[demuxer](
-            data
-        ) > len(data)
+        return find_end(data) > len(data)
     except IndexError:
         return True
 
@@ -32,20 +34,25 @@ def _end_of_boxes(data: bytes) -> int:
             break
         at += size
         if name in (b"mdat", b"moov", b"moof"):
-            end = at
+            end = at + 8 if name == b"moof" else at  # a fragment's index is followed by its pictures
     return end
 
 
-def _end_of_segment(data: bytes) -> int:
-    """0 for a live recording, which states no length."""
-    at = 0
-    while True:
-        name, width = data[at : at + 4], 9 - data[at + 4].bit_length()
+def _end_of_elements(data: bytes) -> int:
+    """Where the last element that holds pictures ends. A live recording states the lengths of only the innermost."""
+    at = end = 0
+    while at < len(data) and data[at] >= 0x10:  # a name has 1 to 4 bytes, and its first tells how many
+        name = data[at : at + 9 - data[at].bit_length()]
+        at += len(name)
+        width = 9 - data[at].bit_length()
         unknown = (1 << 7 * width) - 1
-        size = int.from_bytes(data[at + 4 : at + 4 + width]) & unknown
-        at += 4 + width + size
-        if name != _MATROSKA_HEADER:
-            return at if name == _MATROSKA_SEGMENT and size != unknown else 0
+        size = int.from_bytes(data[at : at + width]) & unknown
+        at += width if size == unknown else width + size
+        if name in _MATROSKA_PICTURES:
+            end = at
+            if name == _MATROSKA_PICTURES[0] and size != unknown:
+                break
+    return end
 
 
 def _end_of_blocks(data: bytes) -> int:
@@ -55,9 +62,8 @@ def _end_of_blocks(data: bytes) -> int:
         return 6 << (flags & 7) if flags & 0x80 else 0
 
     at = 13 + palette(data[10])
-    while (
-        at < len(data) and data[at] in b"!,"
-    ):  # an extension or a picture, then runs that each state a length
+    # An extension or a picture, then runs that each state a length.
+    while at < len(data) and data[at] in b"!,":
         at += 2 if data[at] == ord("!") else 11 + palette(data[at + 9])
         while data[at]:
             at += 1 + data[at]

@@ -11,7 +11,7 @@ import ssl
 import string
 import threading
 import time
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager, suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from urllib.parse import quote, urljoin, urlsplit
@@ -43,6 +43,16 @@ def too_large(part: MediaPart, max_bytes: int) -> RequestError:
     return part.error(f"is larger than the limit of {max_bytes} bytes")
 
 
+def join_within(part: MediaPart, pieces: Iterable[bytes], max_bytes: int) -> bytes:
+    """Asks for no piece after the one that passes the limit."""
+    kept, size = [], 0
+    for piece in pieces:
+        if (size := size + len(piece)) > max_bytes:
+            raise too_large(part, max_bytes)
+        kept.append(piece)
+    return b"".join(kept)
+
+
 def fetch(part: MediaPart, limits: FileLimits, domains: Set[str]) -> bytes:
     url, deadline = part.source.strip(), time.monotonic() + limits.timeout
     try:
@@ -69,14 +79,10 @@ def _read_body(part: MediaPart, response: http.client.HTTPResponse, max_bytes: i
         raise part.error(f"cannot be downloaded: the host answers with status {response.status}")
     if (response.length or 0) > max_bytes:
         raise too_large(part, max_bytes)
-    pieces, size = [], 0
-    while piece := response.read(1 << 20):
-        pieces.append(piece)
-        if (size := size + len(piece)) > max_bytes:
-            raise too_large(part, max_bytes)
+    body = join_within(part, iter(lambda: response.read(1 << 20), b""), max_bytes)
     if response.length:  # what is still to come
         raise ConnectionError(0, "the connection closed before the end of the file")
-    return b"".join(pieces)
+    return body
 
 
 @contextmanager

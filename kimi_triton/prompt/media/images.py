@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
 import numpy as np
-from PIL import ExifTags, Image, TiffImagePlugin
+from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin
 
 from kimi_triton.engine.media import Media
 from kimi_triton.errors import RequestError
@@ -35,9 +35,7 @@ class ImageFile(MediaFile):
 
     def __init__(self, part: MediaPart, data: bytes, rule: ImageRule, max_pixels: int) -> None:
         self._part, self._data, self._rule, self._max_pixels = part, data, rule, max_pixels
-        # Pillow has one limit for the process, and its default refuses a 200-megapixel photo.
-        if Image.MAX_IMAGE_PIXELS is not None and Image.MAX_IMAGE_PIXELS < max_pixels:  # noqa: SIM300
-            Image.MAX_IMAGE_PIXELS = max_pixels
+        _raise_pillows_limits(max_pixels)
         with self._open() as image:
             size = image.size
         check_size(part, *size, max_pixels)
@@ -51,6 +49,7 @@ class ImageFile(MediaFile):
     def decode(self, shrink: bool) -> list[Media]:
         with _one_huge_image if self._pixels > _HUGE_PIXELS else nullcontext(), self._open() as stored:
             stored.load()
+            _mend_transparency(stored, self._data)
             turn, image = _orientation(stored), to_rgb(self._to_eight_bits(stored))
             image = image if turn is None else image.transpose(turn)
             if self._rule.count_tokens(*image.size) != self.clip_tokens:
@@ -100,6 +99,22 @@ def check_size(part: MediaPart, width: int, height: int, max_pixels: int) -> Non
         raise part.error(f"is {width}x{height}, and a side must have 1 to {MAX_SIDE} pixels")
 
 
+def _raise_pillows_limits(max_pixels: int) -> None:
+    """They hold for the whole process, and refuse a 200-megapixel photo, or a PNG with a large profile or XMP."""
+    if Image.MAX_IMAGE_PIXELS is not None:
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, max_pixels)
+    PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
+
+
+def _mend_transparency(image: Image.Image, data: bytes) -> None:
+    """Two cases in which Pillow differs from a browser."""
+    if image.format == "BMP" and image.mode == "RGBA" and not image.getchannel("A").getbbox():
+        image.putalpha(255)  # screen captures declare the channel and leave it at zero
+    if image.format == "PNG" and image.mode == "L" and "transparency" in image.info:
+        white = (1 << data[24]) - 1  # greys of 2 or 4 bits are scaled, but not the one that is clear
+        image.info["transparency"] = (image.info["transparency"] & white) * 255 // white
+
+
 def to_rgb(image: Image.Image) -> Image.Image:
     """Over white."""
     if not image.has_transparency_data:
@@ -116,6 +131,10 @@ def resize(image: Image.Image, width: int, height: int) -> Image.Image:
     for size in ((image.width, height) if is_tall else (width, image.height), (width, height)):
         image = image if size == image.size else image.resize(size, Image.Resampling.BICUBIC)
     return image
+
+
+def resize_array(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
+    return to_array(resize(Image.fromarray(pixels), width, height))
 
 
 def to_array(image: Image.Image) -> np.ndarray:

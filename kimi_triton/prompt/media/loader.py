@@ -1,7 +1,7 @@
 """Opens a request's media, within the limits, and decodes what the cache lacks."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,14 +9,14 @@ from typing import Any
 
 from kimi_triton.config import ModelConfig
 from kimi_triton.engine.media import Media
-from kimi_triton.errors import RequestError
+from kimi_triton.errors import PromptTooLongError, RequestError
 from kimi_triton.prompt.media.cache import DecodedFile, MediaCache
 from kimi_triton.prompt.media.embeddings import EmbeddingsFile
 from kimi_triton.prompt.media.images import ImageFile
 from kimi_triton.prompt.media.options import KINDS, MediaOptions
 from kimi_triton.prompt.media.parts import MediaFile, MediaPart, Sampling, read_request_sampling
 from kimi_triton.prompt.media.rules import ImageRule, VideoRule, load_rules
-from kimi_triton.prompt.media.sources import read_source, scheme_of
+from kimi_triton.prompt.media.sources import in_runs, read_source, scheme_of
 from kimi_triton.prompt.media.video import VideoFile
 
 # Of one prompt's pixels, this many reach the device at full size: five phone photos. The rest are resized as
@@ -110,11 +110,11 @@ class MediaLoader:
         """A data URL is looked up as it stands. What any other URL leads to can change, so it is read first."""
         key = None
         if scheme_of(part) == "data":
-            key = _digest(part, b"url", part.source.encode(errors="surrogatepass"))
+            key = _digest(part, b"url", in_runs(part.source))
             if cached := self.cache.get(key):
                 return OpenMedia(part, cached, key)
         data = read_source(part, self.options)
-        digest = _digest(part, b"file", data)
+        digest = _digest(part, b"file", [data])
         key = key or digest
         return OpenMedia(part, self.cache.get(key) or self._read_header(part, data), key, digest, len(data))
 
@@ -130,17 +130,19 @@ class MediaLoader:
         return VideoFile(part, data, self.video_rule, self.options.video)
 
 
-def _digest(part: MediaPart, form: bytes, content: bytes) -> bytes:
+def _digest(part: MediaPart, form: bytes, pieces: Iterable[bytes]) -> bytes:
     digest = hashlib.sha256(repr((form, part.type, part.sampling)).encode())
-    digest.update(content)
+    for piece in pieces:
+        digest.update(piece)
     return digest.digest()
 
 
 def too_long(media: OpenMedia, length: int, max_model_len: int) -> RequestError:
     advice = "; send a shorter video, or lower its fps" if media.part.kind == "video" else ""
-    return media.part.error(
-        f"needs {media.file.num_tokens} tokens, which makes the prompt at least {length} tokens long, "
-        f"and the limit is {max_model_len}{advice}"
+    return PromptTooLongError(
+        f"{media.part.where} needs {media.file.num_tokens} tokens, which makes the prompt at least {length} "
+        f"tokens long, and the limit is {max_model_len}{advice}.",
+        media.part.where,
     )
 
 

@@ -2,15 +2,16 @@
 
 import binascii
 import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
-from kimi_triton.prompt.media.fetch import fetch, too_large
+from kimi_triton.prompt.media.fetch import fetch, join_within, too_large
 from kimi_triton.prompt.media.options import MediaOptions
 from kimi_triton.prompt.media.parts import MediaPart
 
 _STANDARD_DIGITS = bytes.maketrans(b"-_", b"+/")
-_DIGITS_AT_ONCE = 1 << 18  # a millisecond's worth, during which no other thread runs
+_CHARACTERS_AT_ONCE = 1 << 18  # a millisecond's worth, during which no other thread runs
 
 
 def scheme_of(part: MediaPart) -> str:
@@ -25,26 +26,39 @@ def read_source(part: MediaPart, options: MediaOptions) -> bytes:
         return _read_file(part, options.local_folder, limits.max_bytes)
     if scheme != "data":
         raise part.error("must be a data URL, as in data:image/png;base64,..., or an http, https or file URL")
-    header, comma, payload = part.source.partition(",")
-    if not comma and part.type == "image_embeds":
-        header, payload = ";base64", header
-    if not header.rstrip().lower().endswith("base64"):
-        data = unquote_to_bytes(payload.encode(errors="replace"))
-    else:
-        data = _decode_base64(part, payload)
-    if len(data) > limits.max_bytes:
-        raise too_large(part, limits.max_bytes)
-    return data
+    return join_within(part, _read_data(part), limits.max_bytes)
 
 
-def _decode_base64(part: MediaPart, payload: str) -> bytes:
-    """Wrapped or not, padded or not, in either alphabet, and perhaps escaped for a URL."""
+def in_runs(text: str, start: int = 0) -> Iterator[bytes]:
+    """As UTF-8, in runs that split no percent escape. One copy of a video's URL would stop every stream."""
+    while start < len(text):
+        end = start + _CHARACTERS_AT_ONCE
+        end = max(text.find("%", end - 2, end), 0) or end
+        yield text[start:end].encode(errors="surrogatepass")
+        start = end
+
+
+def _read_data(part: MediaPart) -> Iterator[bytes]:
+    comma = part.source.find(",")
+    if comma < 0 and part.type != "image_embeds":
+        raise part.error("has no comma before its data, as in data:image/png;base64,...")
+    runs = map(unquote_to_bytes, in_runs(part.source, comma + 1))
+    is_base64 = comma < 0 or part.source[:comma].rstrip().lower().endswith("base64")
+    return _decode_base64(part, runs) if is_base64 else runs
+
+
+def _decode_base64(part: MediaPart, runs: Iterable[bytes]) -> Iterator[bytes]:
+    """Wrapped or not, padded or not, in either alphabet."""
+    digits = b""
     try:
-        text = (unquote(payload) if "%" in payload else payload).encode("ascii")
-        digits = text.translate(_STANDARD_DIGITS, b" \t\r\n").rstrip(b"=")
-        runs = (digits[start : start + _DIGITS_AT_ONCE] for start in range(0, len(digits), _DIGITS_AT_ONCE))
-        return b"".join(binascii.a2b_base64(run + b"=" * (-len(run) % 4), strict_mode=True) for run in runs)
-    except ValueError:
+        for run in runs:
+            digits += run.translate(_STANDARD_DIGITS, b" \t\r\n")
+            whole = len(digits.rstrip(b"=")) // 4 * 4
+            yield binascii.a2b_base64(digits[:whole], strict_mode=True)
+            digits = digits[whole : whole + 4]  # any more than these are padding
+        digits = digits.rstrip(b"=")
+        yield binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
+    except binascii.Error:
         raise part.error("is not valid base64") from None
 
 

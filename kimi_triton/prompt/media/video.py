@@ -12,7 +12,7 @@ from PIL import Image
 
 from kimi_triton.engine.media import Media
 from kimi_triton.prompt.media.containers import demuxer_for, is_cut_short
-from kimi_triton.prompt.media.images import check_size, resize, to_array, to_rgb
+from kimi_triton.prompt.media.images import check_size, resize_array, to_array, to_rgb
 from kimi_triton.prompt.media.options import FileLimits
 from kimi_triton.prompt.media.parts import MediaFile, MediaPart
 from kimi_triton.prompt.media.rules import VideoRule
@@ -30,7 +30,7 @@ class VideoFile(MediaFile):
         if (demuxer := demuxer_for(data)) is None:
             raise part.error("is not a video in any of the formats MP4, MOV, WebM, MKV, GIF")
         if is_cut_short(data, demuxer):
-            raise part.error("is truncated: its header states more data than the file holds")
+            raise part.error("is truncated: it states more data than it holds")
         self._demuxer = demuxer
         with self._open() as stream:
             self._size = size = stream.codec_context.width, stream.codec_context.height
@@ -38,9 +38,10 @@ class VideoFile(MediaFile):
             stamps, rate, tick = self._read_timing(stream)
 
         indices = rule.sample(len(stamps), rate, part.sampling)
-        self._wanted = stamps[_on_screen((stamps - stamps[0]) * tick, rate)[indices]].tolist()
+        chosen, seconds = _in_real_time(np.array(indices), (stamps - stamps[0]) * tick, rate)
+        self._wanted = stamps[chosen].tolist()
         self._rule = rule.for_frames(len(indices))
-        self.labels = tuple(rule.label(index / rate) for index in indices[:: rule.clip_frames])
+        self.labels = tuple(map(rule.label, seconds[:: rule.clip_frames].tolist()))
         self.clip_tokens = self._rule.count_tokens(*size)
         self.large_pixels = 0 if self._rule.fit(*size) == size else len(indices) * size[0] * size[1]
 
@@ -77,7 +78,7 @@ class VideoFile(MediaFile):
         for number, pixels in enumerate(self._sampled_frames(), 1):
             width, height = self._rule.fit(pixels.shape[1], pixels.shape[0])
             if shrink and self.large_pixels:
-                pixels = to_array(resize(Image.fromarray(pixels), width, height))
+                pixels = resize_array(pixels, width, height)
             frames.append(pixels)
             if len(frames) == self._clip_frames or number == len(self._wanted):
                 clips.append(Media(np.stack(frames), 0, self.clip_tokens, (height, width)))
@@ -89,6 +90,7 @@ class VideoFile(MediaFile):
         from av.video.reformatter import VideoReformatter
 
         converter, wanted, matrix = VideoReformatter(), self._wanted[::-1], None
+        pixels_left = self._limits.max_frames * _FULL_HD
         with self._open() as stream:
             stream.codec_context.thread_type = "SLICE"  # frame threads would swallow a decoder's errors
             stream.codec_context.thread_count = _DECODER_THREADS
@@ -98,6 +100,10 @@ class VideoFile(MediaFile):
                 stamp = frame.dts if frame.pts is None else frame.pts
                 if frame.is_corrupt:
                     raise self._part.error("is truncated or damaged: a frame is incomplete")
+                if (pixels_left := pixels_left - frame.width * frame.height) < 0:
+                    raise self._part.error(
+                        "outgrows the size in its header, and so passes the limit on frames"
+                    )
                 if stamp is None or stamp < wanted[-1]:
                     continue
                 # A call's recording changes size as it goes. Every frame gets the size in the header.
@@ -146,16 +152,16 @@ class VideoFile(MediaFile):
             raise self._part.error(f"is truncated or damaged: {cause}") from error
 
 
-def _on_screen(times: np.ndarray, rate: float) -> np.ndarray:
-    """For each frame of a steady video at `rate`, the real frame that stands for it.
+def _in_real_time(indices: np.ndarray, times: np.ndarray, rate: float) -> tuple[np.ndarray, np.ndarray]:
+    """The frames that stand for `indices` into a steady video at `rate`, and the time to state for each.
 
     Moonshot's timestamps are index / rate. They are true while no frame strays by more than a frame's time.
-    Past that, each index takes the frame that is on screen at its time.
     """
-    steady = np.arange(len(times)) / rate
-    if np.abs(times - steady).max() <= 1 / rate:
-        return np.arange(len(times))
-    return np.searchsorted(times, steady + 1e-3, side="right") - 1
+    if np.abs(times - np.arange(len(times)) / rate).max() <= 1 / rate:
+        return indices, indices / rate
+    if len(indices) == len(times):  # a slide show, whose short slides would fall between even times
+        return indices, times
+    return np.searchsorted(times, indices / rate + 1e-3, side="right") - 1, indices / rate
 
 
 def _display_matrix(frame: VideoFrame) -> np.ndarray:
