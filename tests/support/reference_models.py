@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -74,9 +75,18 @@ def cut_patches(clip, patch=14, merge=2):
 def reference_logprobs(model, token_ids, clips=()):
     """fp32 [tokens, vocabulary]: the distribution after each token, from one pass with no cache."""
     media = {}
-    if clips:
-        patches, grids = zip(*map(cut_patches, clips), strict=True)
-        media = {"pixel_values": torch.cat(patches).to(model.dtype), "image_grid_thw": torch.tensor(grids)}
-    return (
-        model(input_ids=torch.tensor([token_ids]), use_cache=False, **media).logits[0].float().log_softmax(-1)
-    )
+    with ExitStack() as stack:
+        if clips:
+            patches, grids = zip(*map(cut_patches, clips), strict=True)
+            # transformers 5.17 counts a clip's tokens as if its frames were not pooled, so only the tower sees them.
+            pooled = torch.tensor([[1, *grid[1:]] for grid in grids])
+            media = {"pixel_values": torch.cat(patches).to(model.dtype), "image_grid_thw": pooled}
+
+            def with_frames(_, args, kwargs):
+                return args, kwargs | {"grid_thw": torch.tensor(grids)}
+
+            stack.enter_context(
+                model.model.vision_tower.register_forward_pre_hook(with_frames, with_kwargs=True)
+            )
+        logits = model(input_ids=torch.tensor([token_ids]), use_cache=False, **media).logits
+    return logits[0].float().log_softmax(-1)
