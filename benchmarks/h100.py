@@ -26,7 +26,7 @@ REHEARSAL_FACTOR = 10  # the interpreter is slow
 STEPS = ("kernels", "parity", "tune", "bench")
 
 KIMI = ["examples/configs/kimi-k2.5", "-tp", "8"]
-MINI_KIMI = ["examples/mini-kimi", "--max-num-seqs", "1", "--max-num-batched-tokens", "2"]
+MINI_KIMI = ["examples/mini-kimi", "--max-num-seqs", "1", "--max-num-batched-tokens", "1", "--op", "norm"]
 FIND_GPU = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else '')"
 
 
@@ -51,12 +51,11 @@ def plan(name: str, folder: Path, rehearsal: bool, seconds_for_tuning: float) ->
             [[*pytest, "tests/model/test_parity.py", "-k", "triton and not torch"]], TEST_SECONDS * slower
         )
     if name == "tune":
-        budget = 90 if rehearsal else max(1, int(seconds_for_tuning - LAST_ROUND_SECONDS))
-        command = ["kimi_autotune", "tune", *model, "--budget", str(budget)]
-        return Step([command], (budget + LAST_ROUND_SECONDS) * slower)
+        budget = 1200 if rehearsal else max(1, int(seconds_for_tuning - LAST_ROUND_SECONDS))
+        return Step([["kimi_autotune", "tune", *model, "--budget", str(budget)]], budget + LAST_ROUND_SECONDS)
     if rehearsal:  # with no GPU the command counts, so the timed path runs in its tests, on a stand-in timer
         timed = [*pytest, "tests/autotune/test_bench.py", "-k", "timed_path"]
-        return Step([["kimi_autotune", "bench", *model, "--op", "norm"], timed], BENCH_SECONDS * slower)
+        return Step([["kimi_autotune", "bench", *model], timed], BENCH_SECONDS * slower)
     chart = ["--roofline", str(folder / "roofline.png")] if find_spec("matplotlib") else []
     return Step([["kimi_autotune", "bench", *model, *chart]], BENCH_SECONDS)
 
