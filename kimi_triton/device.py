@@ -54,8 +54,7 @@ def select_device(name: str, local_rank: int | None = None) -> torch.device:
 
 def make_current(device: torch.device) -> None:
     """Triton launches on the calling thread's current device, wherever the tensors are."""
-    if device.type != "cpu":
-        torch.get_device_module(device).set_device(device)
+    torch.get_device_module(device).set_device(device)
 
 
 def _accelerator_kind() -> str | None:

@@ -156,7 +156,7 @@ class LLM:
                         prompt, index, decoder, None if each.logprobs is None else []
                     )
                     self.engine.add(request_id, prompt, choice)
-            while len(completions) < len(replies):
+            while self.engine.busy:
                 with _interrupt_deferred():
                     deltas = self.engine.step()
                 for delta in deltas:

@@ -3,7 +3,6 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +15,6 @@ from kimi_triton.settings import DEFAULT_MODEL
 from tests.support.checkpoints import tiny_llama
 from tests.support.server import MINI_KIMI, colour_question
 
-MINI_KIMI = Path(__file__).parents[1] / "examples" / "mini-kimi"
 GREEDY = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)
 QUESTION = [{"role": "user", "content": "Tell me about the moon, in a few sentences."}]
 

@@ -126,9 +126,7 @@ class Engine:
         if self._unread and (self._sizes.overlap or not inputs):
             deltas += self._record()
         if inputs:
-            self._ranks.sample(
-                [each.build(*pair) for each, *pair in zip(self._draws, steps, inputs, strict=True)]
-            )
+            self._ranks.sample(list(map(DrawBuilder.build, self._draws, steps, inputs)))
             self._unread.append(steps)
             if not self._sizes.overlap and len(self._unread) == self._sizes.num_stages:
                 deltas += self._record()
