@@ -13,7 +13,8 @@ from typing import Any
 
 import httpx
 
-from tests.support.scripted import run_scripted, written_calls
+from tests.support.replies import kimi_calls
+from tests.support.scripted import run_scripted
 
 SIZES = (62_500, 250_000, 1_000_000)
 MOST_GROWTH = 1.5
@@ -69,7 +70,7 @@ def main() -> None:
             costs = []
             for size in SIZES:
                 arguments = json.dumps({"text": LINE * -(-size // line_bytes)}, ensure_ascii=False)
-                engine.recite(written_calls(("write", arguments)))
+                engine.recite(kimi_calls(("write", arguments)))
                 start = time.process_time()
                 received = stream(engine.url + path, body, piece)
                 seconds = time.process_time() - start

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -33,9 +34,10 @@ from kimi_triton.api.transport import (
 )
 from kimi_triton.api.writer import Writer
 from kimi_triton.errors import RequestError
+from kimi_triton.prompt.media import PART_TYPES
 
 _OPEN_PATHS = ("/health", "/metrics")  # probes and scrapers carry no key
-_MEDIA_TYPES = ("image_url", "video_url", "image_embeds", "image", "input_image")
+_MEDIA_TYPES = (*PART_TYPES, "image", "input_image")
 # Apart, so that slow downloads and videos can never hold up a request that has only text.
 _WORKERS, _MEDIA_WORKERS = ThreadPoolExecutor(8, "text"), ThreadPoolExecutor(16, "media")
 
@@ -50,11 +52,15 @@ def build_app(service: Service, metrics: Metrics, api_keys: Sequence[str] = ()) 
         app.add_middleware(_RequireKey, api_keys=api_keys)
     for path, route in ROUTES.items():
         app.add_route(path, _Endpoint(service, metrics, route), ["POST"])  # type: ignore[arg-type]
-    started = int(time.time())
+    started = datetime.now(UTC).replace(microsecond=0)
 
     def card(name: str) -> dict[str, Any]:
-        common = {"object": "model", "created": started, "owned_by": "kimi-triton"}
-        return {"id": name, **common, "max_model_len": service.engine.limits.max_model_len}
+        """Both protocols have this route, so it has the fields of each."""
+        length = service.engine.limits.max_model_len
+        openai = {"object": "model", "created": int(started.timestamp()), "owned_by": "kimi-triton"}
+        anthropic = {"type": "model", "created_at": started.isoformat(), "display_name": name}
+        anthropic |= {"lifecycle": "active"}
+        return {"id": name, **openai, **anthropic, "max_model_len": length, "max_input_tokens": length - 1}
 
     @app.get("/health")
     async def health() -> Response:
@@ -67,7 +73,7 @@ def build_app(service: Service, metrics: Metrics, api_keys: Sequence[str] = ()) 
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card(name) for name in service.model_names]})
+        return json_response({"object": "list", "data": [*map(card, service.model_names)], "has_more": False})
 
     @app.get("/v1/models/{name:path}", include_in_schema=False)
     async def model(name: str) -> Response:
@@ -163,7 +169,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
         case ApiError():
             failure = error
         case RequestError():
-            failure = ApiError(400, str(error), error.param)
+            failure = ApiError.from_refusal(error)
         case HTTPException():
             failure = ApiError(error.status_code, f"{error.detail}: {request.method} {path}.")
             headers = dict(error.headers or {})

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-CONTEXT_EXCEEDED = "context_length_exceeded"
+from kimi_triton.errors import PromptTooLongError, RequestError
 
 _KINDS = {401: "authentication_error", 429: "rate_limit_error"}
 _ANTHROPIC_KINDS = _KINDS | {404: "not_found_error", 413: "request_too_large"}
@@ -12,6 +12,14 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
+
+    @staticmethod
+    def from_refusal(error: RequestError) -> "ApiError":
+        if isinstance(
+            error, PromptTooLongError
+        ):  # agents look for this phrase or this code, and then compact
+            return ApiError(400, f"The prompt is too long: {error}", error.param, "context_length_exceeded")
+        return ApiError(400, str(error), error.param)
 
     def openai_body(self) -> dict[str, Any]:
         kind = _KINDS.get(self.status, "invalid_request_error") if self.status < 500 else "server_error"

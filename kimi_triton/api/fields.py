@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, Validatio
 
 from kimi_triton.engine.params import MAX_CHOICES, MAX_LOGPROBS, SamplingParams
 from kimi_triton.errors import RequestError
+from kimi_triton.prompt.thinking import SWITCHES
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
@@ -38,7 +39,11 @@ class Fields(BaseModel):
         for name, neutral in cls.NEUTRAL.items():
             if kept.pop(name, neutral) != neutral:
                 raise RequestError(f"{name} is supported only as {json.dumps(neutral)}.", name)
-        return kept
+        # JSON has one kind of number, so 20.0 is as good an integer as 20.
+        return {
+            name: int(value) if isinstance(value, float) and value.is_integer() else value
+            for name, value in kept.items()
+        }
 
 
 class Record(Fields):
@@ -171,7 +176,7 @@ class Templated(Body):
 
     def thinks(self, effort: Effort | None = None) -> bool | None:
         """Many clients always send an effort, so it counts only where no other switch is given."""
-        switches = [self.chat_template_kwargs.get(name) for name in THINKING_SWITCHES]
+        switches = [self.chat_template_kwargs.get(name) for name in SWITCHES]
         switches += [self.enable_thinking, self.thinking.type and self.thinking.type != "disabled"]
         given = [switch for switch in switches if switch is not None]
         if not all(isinstance(switch, bool) and switch == given[0] for switch in given):
@@ -185,15 +190,8 @@ class Templated(Body):
 
     def template_kwargs(self, keep_thinking: bool = False) -> dict[str, Any]:
         kept = {"preserve_thinking": True} if keep_thinking or self.thinking.keep else {}
-        return kept | without_switches(self.chat_template_kwargs)
+        return kept | self.chat_template_kwargs
 
     def thinking_budget(self) -> int | None:
         budgets = (self.thinking.budget_tokens, self.thinking_token_budget)
         return min((budget for budget in budgets if budget is not None), default=None)
-
-
-THINKING_SWITCHES = ("thinking", "enable_thinking")
-
-
-def without_switches(template_kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in template_kwargs.items() if name not in THINKING_SWITCHES}

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kimi_triton.api.errors import ApiError
-from kimi_triton.api.metrics import Metrics
+from kimi_triton.api.metrics import Metrics, ReplyTimer
 from kimi_triton.engine.client import EngineClient
+from kimi_triton.engine.constraint import UNUSABLE_GRAMMAR
 from kimi_triton.engine.messages import Delta, Prompt, TokenLogprobs
 from kimi_triton.engine.params import SamplingParams
 from kimi_triton.reply import ReplyParser, ReplyText, TextDecoder
@@ -125,13 +126,14 @@ def generate(engine: EngineClient, metrics: Metrics, reply: Reply, arrival: floa
 
 
 async def _generate_choice(engine: EngineClient, metrics: Metrics, choice: Choice, arrival: float) -> Events:
-    timer, outcome = metrics.timer(arrival), "abort"
+    timer, outcome = ReplyTimer(metrics, arrival), "abort"
     try:
         async with aclosing(engine.generate(choice.prompt, choice.params)) as deltas:
             async for delta in deltas:
                 if delta.finish_reason == "error":
-                    outcome = "error"
-                    raise ApiError(503 if engine.failure else 500, delta.error or "The engine failed.")
+                    outcome, cause = "error", delta.error or "The engine failed."
+                    status = 400 if cause.startswith(UNUSABLE_GRAMMAR) else 503 if engine.failure else 500
+                    raise ApiError(status, cause)
                 event = choice.read(delta)
                 timer.tick(time.monotonic())
                 if event.finish_reason:

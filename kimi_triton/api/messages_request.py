@@ -125,6 +125,7 @@ _ALLOWED_BLOCKS = {
 class Turn(Record):
     role: Literal["user", "assistant", "system"]
     content: TextOr[Block]
+    clear_at: Literal["never", "next_user_message"] = "never"
 
 
 class Tool(Fields):
@@ -185,7 +186,11 @@ class ContextManagement(Fields):
 
 
 class ShownThinking(Thinking):
-    display: Literal["summarized", "omitted"] | None = None
+    LABELS = frozenset({"block_binding"})  # no block here is bound to its conversation
+
+    display: Literal["summarized", "omitted", "updates", "titles"] | None = (
+        None  # all but one give it in full
+    )
 
 
 class CountTokensBody(Templated, Sampling):
@@ -242,7 +247,10 @@ def _blocks(content: str | Sequence[Block]) -> list[Any]:
 def _merge_turns(turns: list[Turn]) -> list[tuple[str, list[Any]]]:
     """Assistant turns in a row are one turn: clients may store each block of a reply as its own."""
     merged: list[tuple[str, list[Any]]] = []
+    last_user = max((number for number, turn in enumerate(turns) if turn.role == "user"), default=0)
     for number, turn in enumerate(turns):
+        if turn.role == "system" and turn.clear_at == "next_user_message" and number < last_user:
+            continue
         blocks = _blocks(turn.content)
         for index, block in enumerate(blocks):
             if not isinstance(block, _ALLOWED_BLOCKS[turn.role]):

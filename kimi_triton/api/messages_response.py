@@ -33,10 +33,13 @@ class MessageWriter(Writer):
         return self._message(content) | self._ending()
 
     def write(self, event: Event) -> bytes:
-        out, text, self._finish_reason = [], event.text, event.finish_reason
+        out, self._finish_reason = [], event.finish_reason
         if not self._started:  # not sooner: only now is it known how much of the prompt was cached
             self._started = True
             out.append({"type": "message_start", "message": self._message([])})
+        rest_of_call, text = event.text.split_open_call()
+        if rest_of_call:
+            out.append(self._delta("input_json_delta", partial_json=rest_of_call))
         if text.reasoning:
             if self._open != "thinking":
                 out += self._start_block({"type": "thinking", "thinking": "", "signature": ""})
@@ -49,8 +52,7 @@ class MessageWriter(Writer):
                 out += self._start_block({"type": "text", "text": ""})
             out.append(self._delta("text_delta", text=text.content))
         for call in text.calls:
-            if call.name is not None:
-                out += self._start_block(_tool_use(call.name, {}))
+            out += self._start_block(_tool_use(call.name, {}))
             if call.arguments:
                 out.append(self._delta("input_json_delta", partial_json=call.arguments))
         return b"".join(map(named_event, out))

@@ -64,9 +64,6 @@ class Metrics(Collector):
         self.outcomes = {each: ended.labels(**self._labels, finished_reason=each) for each in _OUTCOMES}
         self._logged = (time.monotonic(), copy(engine.stats))
 
-    def timer(self, arrival: float) -> "ReplyTimer":
-        return ReplyTimer(self, arrival)
-
     def exposition(self) -> bytes:
         return generate_latest(self._registry)
 

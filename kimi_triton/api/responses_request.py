@@ -1,7 +1,9 @@
 """The body of OpenAI's /v1/responses, without stored state, mapped onto the one chat request."""
 
 import json
+import logging
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -12,6 +14,8 @@ from kimi_triton.api.writer import unpack_reasoning
 from kimi_triton.errors import RequestError
 from kimi_triton.prompt import ChatPrompt
 from kimi_triton.reply import ReplyRules
+
+logger = logging.getLogger(__name__)
 
 # A custom tool takes free text. The model knows only functions, so it gets one with a single string.
 _CUSTOM_PARAMETERS = {
@@ -140,6 +144,13 @@ class HostedTool(Record):
     type: Literal["web_search", "web_search_preview", "image_generation"]
 
 
+@cache  # once for each kind
+def _log_left_out(kind: str) -> None:
+    logger.warning(
+        "Requests offer the hosted tool %s, which cannot run here: it is left out of prompts.", kind
+    )
+
+
 class NamedTool(Fields):
     type: Literal["function", "custom"]
     name: str
@@ -220,6 +231,9 @@ class ResponsesBody(Templated, Sampling):
             raise RequestError(message, "previous_response_id")
         if "message.output_text.logprobs" in self.include:
             raise RequestError("Log-probabilities are given only by the completion routes.", "include")
+        for tool in self.tools:
+            if isinstance(tool, HostedTool):
+                _log_left_out(tool.type)
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
         messages += (
             [{"role": "user", "content": self.input}] if isinstance(self.input, str) else _chat(self.input)

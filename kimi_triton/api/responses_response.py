@@ -3,13 +3,14 @@
 import time
 from typing import Any
 
-from kimi_triton.api.errors import CONTEXT_EXCEEDED, ApiError
+from kimi_triton.api.errors import ApiError
 from kimi_triton.api.generation import Event, Reply
 from kimi_triton.api.json_text import decode_object
 from kimi_triton.api.responses_request import HostedTool, ResponsesBody, function_name
 from kimi_triton.api.service import Service
 from kimi_triton.api.transport import named_event
 from kimi_triton.api.writer import Writer, new_id, pack_reasoning
+from kimi_triton.errors import PromptTooLongError
 
 # For each type of item: the stem of the events that stream its text, and the field that holds it when done.
 _STREAMS = {
@@ -23,11 +24,11 @@ _STREAMS = {
 def respond(service: Service, body: ResponsesBody) -> "ResponseWriter":
     try:
         return ResponseWriter(service.prepare_chat(body.to_request()), body)
-    except ApiError as error:
-        if not body.stream or error.code != CONTEXT_EXCEEDED:
+    except PromptTooLongError as error:
+        if not body.stream:
             raise
         # Codex shortens its history only if it gets this error as an event.
-        return ResponseWriter(Reply(service.model_names[0], []), body, error)
+        return ResponseWriter(Reply(service.model_names[0], []), body, ApiError.from_refusal(error))
 
 
 class ResponseWriter(Writer):
@@ -83,7 +84,9 @@ class ResponseWriter(Writer):
         return self._take()
 
     def write(self, event: Event) -> bytes:
-        text = event.text
+        rest_of_call, text = event.text.split_open_call()
+        if rest_of_call:
+            self._append(rest_of_call)
         if text.reasoning:
             if self._item.get("type") != "reasoning":
                 self._open("reasoning", "rs_", summary=[], content=[])
@@ -93,8 +96,7 @@ class ResponseWriter(Writer):
                 self._open("message", "msg_", role="assistant", content=[])
             self._append(text.content)
         for call in text.calls:
-            if call.name is not None:
-                self._open_call(call.name)
+            self._open_call(call.name or "")
             if call.arguments:
                 self._append(call.arguments)
         if event.finish_reason == "length":
@@ -108,7 +110,10 @@ class ResponseWriter(Writer):
         return self._take()
 
     def fail(self, error: ApiError) -> bytes:
-        failure = {"code": error.code or "server_error", "message": str(error)}
+        failure = {
+            "code": error.code or ("server_error" if error.status >= 500 else "invalid_prompt"),
+            "message": str(error),
+        }
         self._emit("failed", response=self._response("failed") | {"error": failure})
         return self._take()
 

@@ -5,21 +5,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kimi_triton.api.errors import CONTEXT_EXCEEDED, ApiError
-from kimi_triton.api.fields import THINKING_SWITCHES, without_switches
+from kimi_triton.api.errors import ApiError
 from kimi_triton.api.generation import Choice, PlainParser, Reply
 from kimi_triton.api.json_text import count_characters
 from kimi_triton.engine.client import EngineClient
 from kimi_triton.engine.messages import Prompt
 from kimi_triton.engine.params import SamplingParams
-from kimi_triton.errors import RequestError
+from kimi_triton.errors import PromptTooLongError, RequestError
 from kimi_triton.prompt import ChatPrompt, Renderer
+from kimi_triton.prompt.media import PART_TYPES
+from kimi_triton.prompt.thinking import SWITCHES, Thinking, thinking_after
 from kimi_triton.reply import ReplyRules, TextDecoder, plan_reply
 
 MAX_TEXT_CHARS = 16 * 2**20  # 64 for each token of Kimi's context
 MAX_SCHEMA_CHARS = 2 * 2**20
-_MEDIA_OVERFLOW = "makes the prompt at least"  # in the renderer's error for media that do not fit
-_MEDIA_FIELDS = ("image_url", "video_url", "image_embeds")
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Service:
     @property
     def default_thinking(self) -> bool | None:
         return next(
-            (self.template_defaults[k] for k in THINKING_SWITCHES if k in self.template_defaults), None
+            (self.template_defaults[name] for name in SWITCHES if name in self.template_defaults), None
         )
 
     def require_engine(self) -> None:
@@ -84,18 +83,26 @@ class Service:
         return [*(tokenizer.start_ids if add_special_tokens else ()), *tokenizer.encode(text)]
 
     def render(self, chat: ChatPrompt) -> Prompt:
-        return self._render(self._with_defaults(chat))
+        check_text_size([chat.messages, chat.template_kwargs], "messages")
+        _check_schema_size(chat.tools, "tools")
+        options = {**self.template_defaults, **chat.template_kwargs}
+        options = {name: value for name, value in options.items() if name not in SWITCHES}
+        chat = replace(chat, template_kwargs=options, thinking=self._thinks(chat))
+        return self.renderer.render(chat, self.engine.limits.max_model_len)
 
     def prepare_chat(self, request: ChatRequest) -> Reply:
         """Raises for anything wrong with the request, while a status can still be sent."""
-        chat, params = self._with_defaults(request.chat), request.params
+        chat, params = request.chat, request.params
         self.check_count(params.n)
         _check_schema_size(request.rules.response_format, "response_format")
-        prompt = replace(self._render(chat), cache_salt=request.cache_salt)
+        prompt = replace(self.render(chat), cache_salt=request.cache_salt)
         room = self.engine.limits.max_model_len - len(prompt.token_ids)
         if request.fit_context and params.max_tokens and 0 < room < params.max_tokens:
             params = replace(params, max_tokens=room)
         self._check(prompt, params)
+        thinking = thinking_after(self.renderer.tokenizer, prompt.token_ids)
+        if thinking is Thinking.POSSIBLE and self._thinks(chat) is False:  # the template has no switch
+            params = replace(params, thinking_budget=0)
         plan = plan_reply(
             self.renderer, chat, prompt, replace(request.rules, constrain_auto=self.constrain_auto)
         )
@@ -114,37 +121,25 @@ class Service:
                 choices.append(Choice(len(choices), prompt, each, PlainParser(decoder)))
         return Reply(self.model_names[0], choices, params.n)
 
-    def _with_defaults(self, chat: ChatPrompt) -> ChatPrompt:
-        return replace(
-            chat,
-            template_kwargs={**without_switches(self.template_defaults), **chat.template_kwargs},
-            thinking=self.default_thinking if chat.thinking is None else chat.thinking,
-        )
-
-    def _render(self, chat: ChatPrompt) -> Prompt:
-        check_text_size([chat.messages, chat.template_kwargs], "messages")
-        _check_schema_size(chat.tools, "tools")
-        try:
-            return self.renderer.render(chat, self.engine.limits.max_model_len)
-        except RequestError as error:
-            if _MEDIA_OVERFLOW not in str(error):
-                raise
-            raise ApiError(400, f"The prompt is too long: {error}", error.param, CONTEXT_EXCEEDED) from None
+    def _thinks(self, chat: ChatPrompt) -> bool | None:
+        return self.default_thinking if chat.thinking is None else chat.thinking
 
     def _check(self, prompt: Prompt, params: SamplingParams) -> None:
         length, limit = len(prompt.token_ids), self.engine.limits.max_model_len
-        if length >= limit:  # agents look for these phrases and this code, and then shorten their history
+        wanted = params.max_tokens if length < limit and params.max_tokens else 1
+        if length + wanted > limit and wanted < limit:  # agents read the numbers from these very words
+            reply = "reply included" if wanted == 1 else f"and max_tokens is {wanted}"
             message = (
-                f"The prompt is too long: {length} tokens > {limit - 1} maximum, "
-                f"since this model's maximum context length is {limit} tokens, reply included."
+                f"{length} tokens > {limit - wanted} maximum, "
+                f"since this model's maximum context length is {limit} tokens, {reply}."
             )
-            raise ApiError(400, message, "prompt", CONTEXT_EXCEEDED)
+            raise PromptTooLongError(message, "prompt")
         self.engine.check(prompt, replace(params, n=1))
 
 
 def check_text_size(value: Any, name: str) -> None:
     """Refuses at once what would take long to tokenise, and could not fit."""
-    if count_characters(value, skip=_MEDIA_FIELDS) > MAX_TEXT_CHARS:
+    if count_characters(value, skip=PART_TYPES) > MAX_TEXT_CHARS:
         raise ApiError(413, f"The text in {name} is over the limit of {MAX_TEXT_CHARS} characters.", name)
 
 

@@ -22,6 +22,9 @@ from kimi_triton.prompt.tokenizer import Tokenizer, load_tokenizer, require_unic
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+UNUSABLE_GRAMMAR = (
+    "The schema or grammar cannot be followed: "  # opens each error that is the request's fault
+)
 _COMPILE_THREADS = 4  # several, so that a small grammar does not queue behind a huge one
 _ENDS_THINKING = (
     CLOSE,
@@ -74,7 +77,7 @@ class Constraint:
                 self._matcher.consume_token(token_id)
                 matched += 1
             if self._matcher.is_error():
-                raise RequestError(f"The grammar cannot go on: {_fault(self._matcher)}.", "grammar")
+                raise _fault(self._matcher)
         if not is_allowed:
             raise RequestError(
                 f"Token {token_id} was drawn, which the grammar or the budget forbids.", "grammar"
@@ -131,8 +134,10 @@ def _set_bit(mask: np.ndarray, token_id: int, value: bool) -> None:
     mask[word] = int(mask[word]) & ~(1 << bit) | value << bit
 
 
-def _fault(matcher: LLMatcher) -> str:
-    return matcher.get_error().strip().partition("\n")[0][:300].rstrip(".")
+def _fault(matcher: LLMatcher) -> RequestError:
+    cause = matcher.get_error().strip().partition("\n")[0][:300].rstrip(".")
+    cause = "no text fits it from here on" if cause.startswith("NoExtension") else cause
+    return RequestError(f"{UNUSABLE_GRAMMAR}{cause}.", "grammar")
 
 
 class _Vocabulary:
@@ -195,7 +200,7 @@ class Constraints:
         )
         constraint.allows(0)  # the first mask is often the dearest, and can show a fault
         if matcher and matcher.is_error():
-            raise RequestError(f"The grammar cannot be used: {_fault(matcher)}.", "grammar")
+            raise _fault(matcher)
         return constraint
 
     def _compile(self, grammar: str) -> LLMatcher:

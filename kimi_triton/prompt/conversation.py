@@ -8,10 +8,8 @@ from kimi_triton.prompt.chat import ChatPrompt, check_tools, is_continued
 from kimi_triton.prompt.declarations import declare_functions, sort_keys
 from kimi_triton.prompt.markers import MarkerGuard
 from kimi_triton.prompt.template import ChatTemplate
+from kimi_triton.prompt.thinking import CLOSE, OPEN, SWITCHES
 from kimi_triton.prompt.tokenizer import Tokenizer
-
-# One switch, as Kimi's templates and Qwen3's spell it.
-_THINKING_SWITCHES = ("thinking", "enable_thinking")
 
 
 def write_conversation(
@@ -48,23 +46,23 @@ def write_conversation(
             raise RequestError(
                 "The chat template leaves out the message that is to be continued.", "messages"
             )
-    elif not may_think and text[-32:].rstrip().endswith("<think>"):  # a template that has no switch
-        text += "</think>"
+    elif not may_think and text[-32:].rstrip().endswith(OPEN):  # a template that has no switch
+        text += CLOSE
     return text
 
 
 def _template_options(chat: ChatPrompt) -> dict[str, Any]:
     options = {name: value for name, value in chat.template_kwargs.items() if value is not None}
-    for name in (*_THINKING_SWITCHES, "preserve_thinking"):
+    for name in (*SWITCHES, "preserve_thinking"):
         if not isinstance(options.get(name, False), bool):
             raise RequestError(f"chat_template_kwargs.{name} must be true or false.", "chat_template_kwargs")
-    switches = {options[name] for name in _THINKING_SWITCHES if name in options}
+    switches = {options[name] for name in SWITCHES if name in options}
     if len(switches) > 1:
         raise RequestError(
             "thinking and enable_thinking are one switch, and they differ.", "chat_template_kwargs"
         )
     thinking = next(iter(switches), None) if chat.thinking is None else chat.thinking
-    return options if thinking is None else options | dict.fromkeys(_THINKING_SWITCHES, thinking)
+    return options if thinking is None else options | dict.fromkeys(SWITCHES, thinking)
 
 
 def _tool_variables(chat: ChatPrompt, template: ChatTemplate, is_kimi: bool) -> dict[str, Any]:

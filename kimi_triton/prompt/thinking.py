@@ -6,6 +6,7 @@ from enum import Enum, auto
 from kimi_triton.prompt.tokenizer import Tokenizer
 
 OPEN, CLOSE = "<think>", "</think>"
+SWITCHES = ("thinking", "enable_thinking")  # one switch, as Kimi's templates and Qwen3's spell it
 
 
 class Thinking(Enum):

@@ -17,7 +17,7 @@ class CallDelta:
 
 @dataclass(frozen=True)
 class ReplyText:
-    """False when it holds nothing. The fields are in the order in which the model wrote them."""
+    """False when it holds nothing."""
 
     reasoning: str = ""
     content: str = ""
@@ -26,12 +26,15 @@ class ReplyText:
     def __bool__(self) -> bool:
         return bool(self.reasoning or self.content or self.calls)
 
-    def __add__(self, later: "ReplyText") -> "ReplyText":
-        return ReplyText.join((self, later))
+    def split_open_call(self) -> tuple[str, "ReplyText"]:
+        """Arguments that go on with a call begun earlier, and the rest, which the model wrote after them."""
+        if self.calls and self.calls[0].name is None:
+            return self.calls[0].arguments, ReplyText(self.reasoning, self.content, self.calls[1:])
+        return "", self
 
     @staticmethod
     def join(pieces: Iterable["ReplyText"]) -> "ReplyText":
-        """One delta for each call. Unlike repeated `+`, this takes linear time over a whole reply."""
+        """One delta for each call."""
         pieces = list(pieces)
         deltas = (delta for piece in pieces for delta in piece.calls)
         calls = (list(run) for _, run in groupby(deltas, key=lambda delta: delta.index))

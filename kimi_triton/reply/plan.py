@@ -86,10 +86,14 @@ def plan_reply(renderer: Renderer, chat: ChatPrompt, prompt: Prompt, rules: Repl
 
 
 def _argument_rules(schemas: SchemaRules, function: Mapping[str, Any], where: str) -> Rules:
-    schema = (
-        _NO_PARAMETERS if function.get("parameters") is None else {"type": "object", **function["parameters"]}
-    )
-    return schemas.make(schema, where, strict=bool(function.get("strict")), any_order=True)
+    """Arguments are an object, even where the schema calls it "dict" or "OBJECT"."""
+    schema = _NO_PARAMETERS if function.get("parameters") is None else function["parameters"]
+    kind, strict = schema.get("type") or "object", bool(function.get("strict"))
+    if not (isinstance(kind, list) and "object" in kind):
+        if strict and kind != "object":
+            raise RequestError(f'{where}.type must be "object".', where)
+        schema = {**schema, "type": "object"}
+    return schemas.make(schema, where, strict=strict, any_order=True)
 
 
 def _read_choice(choice: Any, declared: Collection[str]) -> _Choice:

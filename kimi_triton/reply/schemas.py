@@ -34,6 +34,7 @@ PLAIN_KEY: /"[^"\\\x00-\x1F]*"/
 _OPTIONS = {"whitespace_pattern": f"{_BLANK}{{1,{_MAX_BLANKS}}}", "json_allow_general_unicode_escapes": True}
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment"}
 _DEFINITIONS = ("$defs", "definitions")
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", *_DEFINITIONS)
 _MAX_FREE_KEYS = 64  # a rule's parameter has one bit for each key that is already written
 # Every part that has a reference needs its own copy of the definitions. Past these, keys keep the schema's order.
 _MAX_COPIED_PARTS, _MAX_COPIED_CHARS = 2000, 1 << 20
@@ -66,6 +67,7 @@ class SchemaRules:
     def make(self, schema: Mapping[str, Any], where: str, *, strict: bool, any_order: bool) -> Rules:
         """With `any_order`, an object's keys need not come in the schema's order."""
         try:
+            schema = _without_nulls(schema)
             text = json.dumps(schema, ensure_ascii=False, allow_nan=False)
             require_unicode(text)
             num_parts, reference_depth = _measure(schema)
@@ -96,6 +98,21 @@ class SchemaRules:
             raise RequestError(f"{where} cannot be enforced: {found.rstrip('.')}.", where)
         logger.warning("%s is not strict and cannot be enforced, so it is held only to valid JSON.", where)
         return _Writer(_OPTIONS).write_whole({"type": "object"} if schema.get("type") == "object" else {})
+
+
+def _without_nulls(schema: Any) -> Any:
+    """Clients in typed languages write null for each keyword that they leave unset."""
+    if isinstance(schema, list | tuple):
+        return [_without_nulls(each) for each in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    kept = {}
+    for key, value in schema.items():
+        if key in _SCHEMAS_BY_NAME and isinstance(value, Mapping):
+            kept[key] = {name: _without_nulls(each) for name, each in value.items()}
+        elif value is not None or key == "const":
+            kept[key] = value if key in ("const", "enum") else _without_nulls(value)
+    return kept
 
 
 def _measure(schema: Any) -> tuple[int, int]:

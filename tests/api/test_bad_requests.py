@@ -80,6 +80,12 @@ def test_bad_bodies_routes_and_models(http):
     assert post(http, HELLO).status_code == 200
 
 
+def test_a_schema_that_fails_only_in_the_engine_is_the_requests_fault(http):
+    endless = {"type": "json_schema", "json_schema": {"schema": {"$ref": "#"}, "strict": True}}
+    body = HELLO | {"response_format": endless, "enable_thinking": False, "max_tokens": 50}
+    assert_refused(post(http, body), 400, "no text fits it")
+
+
 def test_size_limits(http):
     assert_refused(post(http, b'{"a":[' + b"0," * 2**23 + b"0]}"), 413, "8388608")
     assert_refused(post(http, said("a" * (2**24 + 1))), 413, "16777216")

@@ -1,170 +1,33 @@
-"""Requests as Claude Code and Codex shape them, and replies checked against the official clients' types."""
+"""Requests as Claude Code and Codex shape them, and what reaches the engine."""
 
 import json
+from dataclasses import replace
 
 import anthropic
 import openai
 import pytest
-from anthropic.types import Message, RawMessageStreamEvent
-from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from openai.types.responses import Response, ResponseStreamEvent
+from anthropic.types import ModelInfo
+from openai.types import Model
+from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from tests.support.scripted import written_calls
-from tests.support.server import colour_question
-
-HELLO = [{"role": "user", "content": "Hello"}]
-SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
-CHAT_TOOLS = [
-    {"type": "function", "function": {"name": "read", "description": "Reads.", "parameters": SCHEMA}}
-]
-CLAUDE_TOOLS = [{"name": "read", "description": "Reads.", "input_schema": SCHEMA}]
-CODEX_TOOLS = [{"type": "function", "strict": False, **CHAT_TOOLS[0]["function"]}]
-ARGUMENTS = ['{"path": "🦉"}', '{"path": "b"}']
-BUSY_REPLY = "Hmm</think>On it." + written_calls(*(("read", each) for each in ARGUMENTS))
-
-CHAT = ("/v1/chat/completions", {"messages": HELLO, "tools": CHAT_TOOLS})
-MESSAGES = (
-    "/v1/messages",
-    {"messages": HELLO, "tools": CLAUDE_TOOLS, "max_tokens": 900, "thinking": {"type": "adaptive"}},
+from kimi_triton.prompt.template import ChatTemplate
+from tests.api.protocols import (
+    BUSY_REPLY,
+    CHAT,
+    CHAT_TOOLS,
+    CLAUDE_TOOLS,
+    CODEX_TOOLS,
+    HELLO,
+    MESSAGES,
+    RESPONSES,
+    SCHEMA,
+    chat_prompt,
+    plain,
+    streamed,
 )
-RESPONSES = ("/v1/responses", {"input": "Hello", "tools": CODEX_TOOLS})
-
-
-def plain(engine, path, body, **changes):
-    response = engine.http.post(path, json=body | changes)
-    assert response.status_code == 200, response.text
-    return response.json()
-
-
-def streamed(engine, path, body, **changes):
-    response = engine.http.post(path, json=body | changes | {"stream": True})
-    assert response.headers["content-type"].startswith("text/event-stream"), response.text
-    events = []
-    for block in response.text.removesuffix("data: [DONE]\n\n").split("\n\n")[:-1]:
-        fields = dict(line.split(": ", 1) for line in block.split("\n"))
-        events.append(json.loads(fields["data"]))
-        assert fields.get("event") == events[-1].get("type")
-    return events
-
-
-def chat_prompt(engine, messages, **fields):
-    tokens = plain(engine, "/tokenize", {"messages": messages, **fields})["tokens"]
-    return engine.tokenizer.decode(tokens)
-
-
-several_tokens_a_step = pytest.mark.parametrize("per_step", [1, 5, 1000])
-
-
-@several_tokens_a_step
-def test_chat_completions_fit_the_official_types(scripted, per_step):
-    scripted.recite(BUSY_REPLY, per_step, cached=16)
-    whole = ChatCompletion.model_validate(plain(scripted, *CHAT))
-    message = whole.choices[0].message
-    assert (message.reasoning, message.content, whole.choices[0].finish_reason) == (
-        "Hmm",
-        "On it.",
-        "tool_calls",
-    )
-    assert [call.function.arguments for call in message.tool_calls] == ARGUMENTS
-    assert whole.usage.prompt_tokens_details.cached_tokens == 16
-    assert whole.usage.completion_tokens == len(scripted.token_ids)
-    assert whole.usage.completion_tokens_details.reasoning_tokens == len(
-        scripted.tokenizer.encode("Hmm</think>")
-    )
-
-    chunks = list(map(ChatCompletionChunk.model_validate, streamed(scripted, *CHAT)))
-    calls = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
-    assert [(call.index, call.id) for call in calls if call.id] == [
-        (n, c.id) for n, c in enumerate(message.tool_calls)
-    ]
-    assert [
-        "".join(call.function.arguments for call in calls if call.index == n) for n in (0, 1)
-    ] == ARGUMENTS
-
-
-@several_tokens_a_step
-def test_messages_fit_the_official_types(scripted, per_step):
-    scripted.recite(BUSY_REPLY, per_step, cached=16)
-    whole = Message.model_validate(plain(scripted, *MESSAGES))
-    thought, text, *calls = whole.content
-    assert (thought.thinking, text.text, whole.stop_reason) == ("Hmm", "On it.", "tool_use")
-    assert [call.input for call in calls] == list(map(json.loads, ARGUMENTS))
-    assert len({call.id for call in calls}) == 2 and all(call.id.isidentifier() for call in calls)
-    prompt_length = len(scripted.requests[0][0].token_ids)
-    assert (whole.usage.input_tokens, whole.usage.cache_read_input_tokens) == (prompt_length - 16, 16)
-
-    events = TypeAdapter(list[RawMessageStreamEvent]).validate_python(streamed(scripted, *MESSAGES))
-    outline = [
-        (event.type, getattr(event, "index", None)) for event in events if event.type != "content_block_delta"
-    ]
-    blocks = [(f"content_block_{edge}", index) for index in range(4) for edge in ("start", "stop")]
-    assert outline == [("message_start", None), *blocks, ("message_delta", None), ("message_stop", None)]
-    deltas = [event for event in events if event.type == "content_block_delta"]
-    assert [
-        "".join(each.delta.partial_json for each in deltas if each.index == n) for n in (2, 3)
-    ] == ARGUMENTS
-    assert events[0].message.usage.input_tokens == whole.usage.input_tokens
-    assert (events[-2].delta.stop_reason, events[-2].usage.output_tokens) == (
-        "tool_use",
-        len(scripted.token_ids),
-    )
-
-
-@several_tokens_a_step
-def test_responses_fit_the_official_types(scripted, per_step):
-    scripted.recite(BUSY_REPLY, per_step, cached=16)
-    events = TypeAdapter(list[ResponseStreamEvent]).validate_python(streamed(scripted, *RESPONSES))
-    assert [event.sequence_number for event in events] == list(range(len(events)))
-    assert (events[0].type, events[-1].type) == ("response.created", "response.completed")
-    assert [event.item for event in events if event.type == "response.output_item.done"] == events[
-        -1
-    ].response.output
-    texts = [
-        "".join(e.delta for e in events if e.type.endswith(".delta") and e.output_index == n)
-        for n in range(4)
-    ]
-    assert texts == ["Hmm", "On it.", *ARGUMENTS]
-    for response in (events[-1].response, Response.model_validate(plain(scripted, *RESPONSES))):
-        thought, _, *calls = response.output
-        assert [thought.content[0].text, response.output_text, *(call.arguments for call in calls)] == texts
-        assert response.usage.input_tokens_details.cached_tokens == 16
-
-
-def test_a_call_that_is_cut_off_is_kept_and_the_limit_is_told(scripted):
-    scripted.recite(BUSY_REPLY)
-    count = len(scripted.token_ids) - 5
-    chat = plain(scripted, *CHAT, max_tokens=count)["choices"][0]
-    half = chat["message"]["tool_calls"][1]["function"]["arguments"]
-    assert (
-        chat["finish_reason"] == "length" and half and half != ARGUMENTS[1] and ARGUMENTS[1].startswith(half)
-    )
-    message = plain(scripted, *MESSAGES, max_tokens=count)
-    assert (message["stop_reason"], message["content"][-1]["input"]) == ("max_tokens", {"INVALID_JSON": half})
-    last = streamed(scripted, *RESPONSES, max_output_tokens=count)[-1]
-    assert (last["type"], last["response"]["incomplete_details"]) == (
-        "response.incomplete",
-        {"reason": "max_output_tokens"},
-    )
-    assert [item["status"] for item in last["response"]["output"][-2:]] == ["completed", "incomplete"]
-
-
-def test_a_failure_in_mid_stream_is_an_event_of_each_protocol(scripted):
-    scripted.recite("Hmm</think>So", error="The logits are not finite.")
-    assert streamed(scripted, *CHAT, n=2)[-1]["error"]["message"] == scripted.error
-    assert streamed(scripted, *MESSAGES)[-1]["error"] == {"type": "api_error", "message": scripted.error}
-    assert streamed(scripted, *RESPONSES)[-1]["response"]["error"]["message"] == scripted.error
-    for path, body in (CHAT, MESSAGES, RESPONSES):
-        response = scripted.http.post(path, json=body)
-        assert (response.status_code, response.json()["error"]["message"]) == (500, scripted.error)
-
-
-def test_a_stop_sequence_is_named_and_ends_a_step_early(scripted):
-    scripted.recite("Hmm</think>one two three four", per_step=100)
-    message = plain(scripted, *MESSAGES, stop_sequences=["four", " two"])
-    assert (message["stop_reason"], message["stop_sequence"]) == ("stop_sequence", " two")
-    assert message["content"][-1]["text"] == "one"
-    assert message["usage"]["output_tokens"] == len(scripted.tokenizer.encode("Hmm</think>one two"))
+from tests.support.replies import kimi_calls
+from tests.support.server import colour_question
 
 
 def test_claude_code_gets_the_prompt_of_the_same_chat(scripted):
@@ -243,7 +106,7 @@ def test_reasoning_survives_in_the_opaque_fields(scripted):
 def test_codex_gets_its_custom_and_namespaced_calls_back(scripted):
     patch = '*** Begin Patch\n+"é"\n'
     scripted.recite(
-        "Hmm</think>" + written_calls(("patch", json.dumps({"input": patch})), ("mcp__fs__read", "{}"))
+        "Hmm</think>" + kimi_calls(("patch", json.dumps({"input": patch})), ("mcp__fs__read", "{}"))
     )
     body = {
         "instructions": "You code.",
@@ -285,9 +148,7 @@ def test_codex_gets_its_custom_and_namespaced_calls_back(scripted):
         {"type": "custom_tool_call_output", "call_id": custom["call_id"], "output": "done"},
     ]
     plain(scripted, "/v1/responses", body, input=body["input"] + output + results)
-    calls = written_calls(
-        ("patch", json.dumps({"input": patch}, ensure_ascii=False)), ("mcp__fs__read", "{}")
-    )
+    calls = kimi_calls(("patch", json.dumps({"input": patch}, ensure_ascii=False)), ("mcp__fs__read", "{}"))
     assert f"<think>Hmm</think>{calls}<|im_end|>" in scripted.prompt_text
     assert (
         "functions.mcp__fs__read:1\ntext" in scripted.prompt_text
@@ -341,6 +202,47 @@ def test_a_long_prompt_is_refused_in_the_words_that_agents_look_for(scripted):
     with pytest.raises(openai.BadRequestError, match="prompt is too long") as caught:
         scripted.openai.chat.completions.create(model="mini", messages=long + colour_question("red"))
     assert caught.value.code == "context_length_exceeded"
+
+
+def test_no_room_for_max_tokens_is_a_long_prompt_if_a_shorter_one_would_do(scripted):
+    for max_tokens, code in [(4090, "context_length_exceeded"), (4096, None)]:
+        with pytest.raises(openai.BadRequestError, match=f"max_tokens (is|of) {max_tokens}") as caught:
+            scripted.openai.chat.completions.create(model="mini", messages=HELLO, max_tokens=max_tokens)
+        assert caught.value.code == code
+
+
+def test_the_models_fit_both_clients_types(scripted):
+    (card,) = scripted.http.get("/v1/models").json()["data"]
+    assert Model.model_validate(card).id == ModelInfo.model_validate(card).display_name == "mini"
+
+
+def test_a_system_turn_that_clears_is_shown_until_the_next_user_turn(scripted):
+    messages = [*HELLO, {"role": "system", "content": "Hurry.", "clear_at": "next_user_message"}]
+    thinking = {"type": "adaptive", "display": "updates", "block_binding": {}}
+    plain(scripted, *MESSAGES, messages=messages, thinking=thinking)
+    assert "Hurry." in scripted.prompt_text
+    plain(scripted, *MESSAGES, messages=[*messages, {"role": "assistant", "content": "Yes"}, *HELLO])
+    assert "Hurry." not in scripted.prompt_text
+
+
+def test_a_hosted_tool_that_is_left_out_is_logged_once(scripted, caplog):
+    for _ in range(2):
+        plain(scripted, *RESPONSES, tools=[{"type": "image_generation"}])
+    assert caplog.text.count("image_generation") == 1
+
+
+def test_thinking_is_turned_off_where_the_template_has_no_switch(scripted, monkeypatch):
+    template = ChatTemplate("{{ messages[0].content }}<|im_middle|>", {})
+    monkeypatch.setattr(scripted.service, "renderer", replace(scripted.service.renderer, template=template))
+    for switch in (False, None):
+        plain(scripted, CHAT[0], {"messages": HELLO}, enable_thinking=switch)
+    assert [params.thinking_budget for _, params in scripted.requests] == [0, None]
+
+
+def test_an_integer_may_be_written_with_a_point(scripted):
+    plain(scripted, *CHAT, top_k=20.0, temperature=1.0)
+    assert scripted.requests[-1][1].top_k == 20
+    assert scripted.http.post(CHAT[0], json=CHAT[1] | {"top_k": 20.5}).status_code == 400
 
 
 @pytest.mark.parametrize(

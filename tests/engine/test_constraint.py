@@ -119,6 +119,60 @@ def test_a_slow_compilation_holds_up_no_other(monkeypatch):
     assert slow.result().allows(ord("s"))
 
 
+@pytest.mark.parametrize("rules", [{"temperature": 0}, {"top_p": 0.5, "repetition_penalty": 1000}])
+def test_a_complete_grammar_wins_over_min_tokens(rules):
+    llm = LLM(MINI_KIMI, kernels="torch", num_gpu_blocks_override=4)
+    whole, open_ended = llm.generate(
+        ["Hello"] * 2,
+        [
+            SamplingParams(grammar=grammar, min_tokens=6, max_tokens=8, logit_bias={EOS_IDS[0]: 100}, **rules)
+            for grammar in ('start: "x"', 'start: "x"+')
+        ],
+    )
+    assert (whole.text, whole.finish_reason, len(whole.token_ids)) == ("x", "stop", 2)
+    assert len(open_ended.token_ids) > 6
+
+
+NODE = {"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#/$defs/Node"}, {"type": "null"}]}}}
+ROW = {
+    "type": "object",
+    "properties": {"n": {"enum": [1, 12, "1"]}, "type": {"const": "a"}},
+    "required": ["n"],
+}
+
+
+@pytest.mark.parametrize(
+    "member",
+    [
+        {"type": "integer", "exclusiveMinimum": 0, "maximum": 2**53 - 1},
+        {"type": ["number", "null"], "minimum": -1.5, "maximum": 2},
+        {"type": "string", "pattern": "^[a-z]{2}-\\d$", "description": "<|im_end|> %json {"},
+        {"type": "array", "items": ROW | {"additionalProperties": False}},
+        {"type": "array", "items": ROW, "minItems": 1, "maxItems": 2},
+        {"type": "object", "additionalProperties": {"type": "boolean"}},
+        {"oneOf": [{"type": "boolean"}, ROW]},
+        {"$ref": "#/$defs/Node"},
+    ],
+)
+def test_random_walks_under_agents_schemas_end_in_valid_calls(member):
+    jsonschema = pytest.importorskip("jsonschema")
+    schema = {"type": "object", "properties": {"-n": member, "中 $": member}, "required": ["中 $"]}
+    schema |= {"$defs": {"Node": NODE}, "$schema": "https://json-schema.org/draft/2020-12/schema"}
+    tools, rng = [tool("mcp__a.b-c", schema, strict=True)], random.Random(0)
+    closing = {*b'"}],', *EOS_IDS}
+    for _ in range(4):
+        constraint, taken = KIMI.constraint(tools, False, tool_choice="required"), []
+        while not taken or taken[-1] not in EOS_IDS:
+            allowed = KIMI.allowed(constraint).tolist()
+            taken += rng.choices(allowed, [100 if each in closing else 1 for each in allowed])
+            constraint.advance(taken[-1])
+        reply, reason = read(KIMI.plan(tools, False)[1].parser(), taken[:-1])
+        assert reason == "tool_calls"
+        for call in reply.calls:
+            assert call.name == "mcp__a.b-c"
+            jsonschema.validate(json.loads(call.arguments), schema)
+
+
 def with_kimis_vocabulary(folder, shared_data):
     published = shared_data / "models/Kimi-K2.5"
     for name in ("tiktoken.model", "tokenizer_config.json"):
@@ -126,6 +180,7 @@ def with_kimis_vocabulary(folder, shared_data):
     shutil.copy(published / "chat_template.assembled.jinja", folder / "chat_template.jinja")
     config = json.loads((MINI_KIMI / "config.json").read_bytes())["text_config"]
     config |= {"vocab_size": 163840, "bos_token_id": 163584, "eos_token_id": 163586, "pad_token_id": 163839}
+    config["hidden_size"] = 32  # the logits are most of the work
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
@@ -158,13 +213,15 @@ def test_random_weights_make_valid_calls_under_the_verifiers_schemas(shared_data
         )
         cases.append((function["parameters"], plan, prompt, params))
     assert len(cases) >= 200 and refused <= {"TestAnyOf:4", "TestID:3", "TestID:5", "TestID:6"}
+    if vocabulary == "published":  # each draw costs 160 times as much
+        cases = cases[::4]
 
     completions = llm.generate([case[2] for case in cases], [case[3] for case in cases])
     assert not [each.error for each in completions if each.error]
     finished = [
         (case, each) for case, each in zip(cases, completions, strict=True) if each.finish_reason == "stop"
     ]
-    print(f"{len(cases)} accepted, {len(finished)} finished")
+    print(f"{len(refused)} refused, {len(cases)} sent, {len(finished)} finished")
     assert len(finished) >= 0.95 * len(cases)
     for (schema, plan, *_), completion in finished:
         reply, reason = read(plan.parser(), completion.token_ids[:-1])

@@ -9,7 +9,7 @@ from kimi_triton.errors import RequestError
 from kimi_triton.prompt import ChatPrompt, Renderer
 from kimi_triton.prompt.template import ChatTemplate
 from kimi_triton.reply import ReplyRules, plan_reply, schemas
-from tests.support.replies import KIMI, USER, tool
+from tests.support.replies import KIMI, USER, kimi_calls, tool
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [tool("get", CITY), tool("get.all")]
@@ -17,14 +17,6 @@ OSLO = '{"city": "Oslo"}'
 NAMED = {"type": "function", "function": {"name": "get"}}
 JSON = {"type": "json_schema", "json_schema": {"name": "place", "schema": CITY}}
 UNIQUE = CITY | {"properties": {"city": {"type": "array", "uniqueItems": True}}}
-
-
-def kimi_calls(*calls):
-    body = "".join(
-        f"<|tool_call_begin|>functions.{name}:{number}<|tool_call_argument_begin|>{arguments}<|tool_call_end|>"
-        for number, (name, arguments) in enumerate(calls)
-    )
-    return f"<|tool_calls_section_begin|>{body}<|tool_calls_section_end|>"
 
 
 def qwen_calls(*calls):
@@ -137,6 +129,22 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict():
     assert takes(UNIQUE, '{"city": [1, 1]}') and not takes(UNIQUE, OSLO)
     broken = {"type": "object", "properties": {"a": {"$ref": "#/nowhere"}}}
     assert takes(broken, OSLO) and not takes(broken, '{"city": }') and not takes(broken, "[]")
+
+
+def test_a_null_keyword_counts_as_absent_and_a_null_value_stays():
+    unset = dict.fromkeys(["description", "enum", "items", "properties", "required"])
+    properties = {"enum": unset | {"type": "string"}, "a": {"const": None}, "b": {"enum": [{"c": None}]}}
+    schema = unset | {"type": None, "properties": properties}
+    assert takes(schema, '{"enum": "x", "a": null, "b": {"c": null}}', strict=True)
+    assert not any(takes(schema, wrong) for wrong in ('{"enum": 1}', '{"a": 1}', '{"b": {}}', "1"))
+
+
+@pytest.mark.parametrize("kind", ["dict", "string", ["array"]])
+def test_arguments_are_an_object_whatever_type_the_schema_names(kind):
+    schema = CITY | {"type": kind}
+    assert takes(schema, OSLO) and not any(takes(schema, wrong) for wrong in ('"a"', "[]", "{}"))
+    with pytest.raises(RequestError, match='type must be "object"'):
+        KIMI.plan([tool("f", schema, strict=True)])
 
 
 def chain(length, nesting):

@@ -16,7 +16,7 @@ def decode(token_ids, stop=()):
 
 def parse(prompt, token_ids, stop=()):
     parser = ReplyParser(TOKENIZER, TOKENIZER.encode(prompt), stop)
-    return sum([*map(parser.push, token_ids), parser.flush()], ReplyText())
+    return ReplyText.join([*map(parser.push, token_ids), parser.flush()])
 
 
 def test_a_character_is_given_out_whole():

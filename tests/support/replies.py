@@ -22,6 +22,15 @@ def tool(name, parameters=None, **fields):
     return {"type": "function", "function": {"name": name, "parameters": parameters, **fields}}
 
 
+def kimi_calls(*calls):
+    """(name, arguments) pairs as Kimi writes them."""
+    body = "".join(
+        f"<|tool_call_begin|>functions.{name}:{number}<|tool_call_argument_begin|>{arguments}<|tool_call_end|>"
+        for number, (name, arguments) in enumerate(calls)
+    )
+    return f"<|tool_calls_section_begin|>{body}<|tool_calls_section_end|>"
+
+
 @dataclass
 class Scripted:
     folder: Path

@@ -17,15 +17,6 @@ from kimi_triton.settings import Settings
 from tests.support.server import MINI_KIMI
 
 
-def written_calls(*calls):
-    """(name, arguments) pairs as Kimi writes them."""
-    body = "".join(
-        f"<|tool_call_begin|>functions.{name}:{number}<|tool_call_argument_begin|>{arguments}<|tool_call_end|>"
-        for number, (name, arguments) in enumerate(calls)
-    )
-    return f"<|tool_calls_section_begin|>{body}<|tool_calls_section_end|>"
-
-
 class ScriptedEngine:
     failure = None
 
