@@ -143,5 +143,7 @@ def test_uploads_are_aligned_and_survive_growth():
         }
         tensors = upload(arrays)
         assert all(tensor.data_ptr() % ALIGNMENT == 0 for tensor in tensors.values())
-        for sent, returned in zip(arrays.values(), Download(tensors, device).wait().values(), strict=True):
+        for sent, returned in zip(
+            arrays.values(), Download(tensors, torch.device("cpu")).wait().values(), strict=True
+        ):
             np.testing.assert_array_equal(returned, sent, strict=True)

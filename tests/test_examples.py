@@ -1,0 +1,65 @@
+"""Each example, run as its docstring says."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from tests.support.server import MINI_KIMI, ROOT, run_server
+
+
+def run_example(name, *arguments, **variables):
+    path = os.pathsep.join((str(Path(sys.executable).parent), os.environ["PATH"]))
+    command = [sys.executable if name.endswith(".py") else "bash", ROOT / "examples" / name, *arguments]
+    run = subprocess.run(command, env=os.environ | {"PATH": path} | variables, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return run.stdout.splitlines()
+
+
+@pytest.fixture(scope="module")
+def server():
+    pytest.importorskip("openai")
+    with run_server(MINI_KIMI) as running:
+        yield {"OPENAI_BASE_URL": f"{running.url}/v1"}
+
+
+def test_generate():
+    assert run_example("generate.py") == ["What is 3+4? -> 7", "Count to five. -> one two three four five"]
+
+
+def test_image(server, tmp_path):
+    Image.new("RGB", (84, 56), "blue").save(tmp_path / "sky.jpg")
+    assert run_example("image.py", tmp_path / "sky.jpg", **server) == ["blue"]
+
+
+def test_tool_loop(server):
+    call, answer = run_example("tool_loop.py", **server)
+    assert re.fullmatch(r'get_weather\(\{"city": ?"Oslo"\}\) -> rainy', call) and answer == "It is rainy."
+
+
+def test_video(tmp_path):
+    pytest.importorskip("av")
+    first, *rest = (Image.new("RGB", (280, 140), (250 - index, 0, 0)) for index in range(8))
+    first.save(tmp_path / "red.gif", save_all=True, append_images=rest, duration=500)
+    size = run_example("video.py", tmp_path / "red.gif")[0]
+    assert (
+        2 * 50 < int(re.search(r"\d+", size)[0]) < 4 * 50
+    )  # two clips of 50 tokens, and the text around them
+
+
+def test_one_kernel():
+    pytest.importorskip("triton")
+    ours, twins = (line.partition(":")[2] for line in run_example("one_kernel.py"))
+    assert ours == twins and ours.endswith("sum to 2.827")
+
+
+def test_tune(tmp_path):
+    pytest.importorskip("triton")
+    run_example("tune.sh", tmp_path)
+    (table,) = tmp_path.glob("*.json")
+    assert {entry["operation"] for entry in json.loads(table.read_text())["entries"]} == {"norm"}
