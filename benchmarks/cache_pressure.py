@@ -10,8 +10,8 @@ from unittest import mock
 import numpy as np
 
 from kimi_triton import SamplingParams
-from kimi_triton.engine import scheduler
-from kimi_triton.engine.messages import Prompt
+from kimi_triton.engine.scheduling import scheduler
+from kimi_triton.records.messages import Prompt
 from tests.support.pretend import IdleDevice, pretend_engine
 
 PAGE_SIZE, REQUESTS, MAX_TOKENS, DEMAND = 64, 96, 16_384, 4

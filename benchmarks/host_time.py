@@ -13,7 +13,7 @@ from collections.abc import Callable
 import numpy as np
 
 from kimi_triton import SamplingParams
-from kimi_triton.engine.messages import Prompt
+from kimi_triton.records.messages import Prompt
 from tests.support.pretend import IdleDevice, pretend_engine
 
 REQUESTS, CONTEXT, PAGE_SIZE, STEPS = 256, 4096, 64, 256

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from examples.train_mini_kimi.__main__ import FOLDER as TARGET
 from examples.train_mini_kimi.__main__ import LESSONS_PER_STEP, UNSCORED, train
 from kimi_triton import LLM, SamplingParams
-from kimi_triton.engine.messages import Prompt
+from kimi_triton.records.messages import Prompt
 
 FOLDER = TARGET.with_name("mini-kimi-eagle3")
 SEED = 0

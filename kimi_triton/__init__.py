@@ -3,15 +3,24 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from kimi_triton.engine.params import SamplingParams
-    from kimi_triton.llm import LLM
+from kimi_triton.errors import RequestError, StartupError
 
-__all__ = ["LLM", "SamplingParams"]
-_MODULES = {"LLM": "kimi_triton.llm", "SamplingParams": "kimi_triton.engine.params"}
+if TYPE_CHECKING:
+    from kimi_triton.llm import LLM, Completion
+    from kimi_triton.records.messages import TokenLogprobs
+    from kimi_triton.records.params import SamplingParams
+
+__all__ = ["LLM", "Completion", "RequestError", "SamplingParams", "StartupError", "TokenLogprobs"]
+# Imported on first use, which keeps `--help` quick.
+_MODULES = {
+    "LLM": "llm",
+    "Completion": "llm",
+    "SamplingParams": "records.params",
+    "TokenLogprobs": "records.messages",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_MODULES[name]), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save
 
-from kimi_triton.engine.encoder import Encoder
+from kimi_triton.engine.running.encoder import Encoder
 from kimi_triton.errors import RequestError
 from kimi_triton.prompt.media import MediaLoader, MediaPart
 from kimi_triton.prompt.media.embeddings import EMBEDDINGS, GRID

@@ -11,11 +11,11 @@ from numbers import Integral
 from os import PathLike, fspath
 from typing import Any, Literal, TypeAlias
 
-from kimi_triton.engine.messages import Delta, Prompt, TokenLogprobs
-from kimi_triton.engine.params import SamplingParams
 from kimi_triton.errors import RequestError
 from kimi_triton.prompt import ChatPrompt, Renderer, load_renderer
 from kimi_triton.prompt.media import MediaOptions
+from kimi_triton.records.messages import Delta, Prompt, TokenLogprobs
+from kimi_triton.records.params import SamplingParams
 from kimi_triton.reply import TextDecoder
 from kimi_triton.settings import DEFAULT_MODEL, Settings
 from kimi_triton.torch_import import import_torch

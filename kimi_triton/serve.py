@@ -103,11 +103,11 @@ def main() -> None:
         settings = Settings.from_arguments(arguments)
         if arguments.dry_run:
             import_torch()
-            from kimi_triton.engine.dry_run import print_plan
+            from kimi_triton.engine.running.dry_run import print_plan
 
             print_plan(settings, arguments.device_memory)
         elif rank := torchrun_rank():
-            from kimi_triton.engine.follower import follow
+            from kimi_triton.engine.ranks.follower import follow
 
             follow(settings, rank)
         else:

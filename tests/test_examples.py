@@ -44,12 +44,12 @@ def test_tool_loop(server):
 
 def test_video(tmp_path):
     pytest.importorskip("av")
-    first, *rest = (Image.new("RGB", (280, 140), (250 - index, 0, 0)) for index in range(8))
-    first.save(tmp_path / "red.gif", save_all=True, append_images=rest, duration=500)
-    size = run_example("video.py", tmp_path / "red.gif")[0]
-    assert (
-        2 * 50 < int(re.search(r"\d+", size)[0]) < 4 * 50
-    )  # two clips of 50 tokens, and the text around them
+    lengths = []
+    for frames in (4, 8):  # at two a second, these make one clip and two
+        first, *rest = (Image.new("RGB", (112, 112), (250 - index, 0, 0)) for index in range(frames))
+        first.save(tmp_path / "red.gif", save_all=True, append_images=rest, duration=500)
+        lengths.append(int(re.search(r"\d+", run_example("video.py", tmp_path / "red.gif")[0])[0]))
+    assert 16 < lengths[1] - lengths[0] < 4 * 16  # a clip costs one frame's 16 tokens, and its timestamp
 
 
 def test_one_kernel():

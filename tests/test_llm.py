@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from kimi_triton import LLM, SamplingParams
-from kimi_triton.engine.messages import Prompt
 from kimi_triton.errors import RequestError, StartupError
+from kimi_triton.records.messages import Prompt
 from kimi_triton.settings import DEFAULT_MODEL
 from tests.support.checkpoints import tiny_llama
 from tests.support.server import MINI_KIMI, colour_question

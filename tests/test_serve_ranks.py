@@ -45,7 +45,7 @@ def long_stream(url, max_tokens):
 def test_a_rank_that_dies_or_hangs_ends_the_group_with_an_error_to_each_client(harm, victim, message):
     with run_server(MINI_KIMI, *TWO_RANKS, "--step-timeout", 10) as server:
         family = psutil.Process(server.process.pid).children(recursive=True)
-        (rank,) = (each for each in family if f"kimi_triton.engine.{victim}" in each.cmdline())
+        (rank,) = (each for each in family if any(word.endswith(f".{victim}") for word in each.cmdline()))
         streams = [long_stream(server.url, 1500) for _ in range(2)]
         getattr(rank, harm)()
         for stream in streams:

@@ -19,12 +19,12 @@ from transformers import Kimi_K25Config, Kimi_K25ForConditionalGeneration
 from kimi_kernels.records import patch_grid
 from kimi_kernels.reference.patches import pack_patches
 from kimi_kernels.reference.resize import resize
-from kimi_triton.engine.messages import Prompt
 from kimi_triton.prompt import Renderer, load_tokenizer
 from kimi_triton.prompt.media import MediaLoader
 from kimi_triton.prompt.media.rules import ImageRule
 from kimi_triton.prompt.template import load_template
 from kimi_triton.prompt.tokenizer import KIMI_SPLIT_PATTERN
+from kimi_triton.records.messages import Prompt
 
 from . import checkpoint
 from .checkpoint import MARKER_IDS, TEXT_CONFIG, VISION_CONFIG

@@ -7,9 +7,9 @@ from pydantic import Field, WithJsonSchema
 
 from kimi_triton.api.fields import ChoicesBody, Effort, Templated
 from kimi_triton.api.service import ChatRequest
-from kimi_triton.engine.params import MAX_LOGPROBS
 from kimi_triton.errors import RequestError
 from kimi_triton.prompt import ChatPrompt
+from kimi_triton.records.params import MAX_LOGPROBS
 from kimi_triton.reply import ReplyRules
 
 

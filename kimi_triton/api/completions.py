@@ -11,10 +11,10 @@ from kimi_triton.api.choices_writer import ChoicesWriter, finite
 from kimi_triton.api.fields import ChoicesBody
 from kimi_triton.api.generation import Event, Reply
 from kimi_triton.api.service import Service, check_text_size
-from kimi_triton.engine.messages import Prompt, TokenLogprobs
-from kimi_triton.engine.params import MAX_LOGPROBS
 from kimi_triton.errors import RequestError
 from kimi_triton.prompt import Tokenizer
+from kimi_triton.records.messages import Prompt, TokenLogprobs
+from kimi_triton.records.params import MAX_LOGPROBS
 from kimi_triton.reply import ReplyText
 
 _ONE_PROMPT = {"type": ["string", "array"], "items": {"type": "integer", "minimum": 0}}

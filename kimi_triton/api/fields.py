@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, ValidationError, model_validator
 
-from kimi_triton.engine.params import MAX_CHOICES, MAX_LOGPROBS, SamplingParams
 from kimi_triton.errors import RequestError
 from kimi_triton.prompt.thinking import SWITCHES
+from kimi_triton.records.params import MAX_CHOICES, MAX_LOGPROBS, SamplingParams
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024

@@ -10,9 +10,8 @@ from typing import Any
 from kimi_triton.api.errors import ApiError
 from kimi_triton.api.metrics import Metrics, ReplyTimer
 from kimi_triton.engine.client import EngineClient
-from kimi_triton.engine.constraint import UNUSABLE_GRAMMAR
-from kimi_triton.engine.messages import Delta, Prompt, TokenLogprobs
-from kimi_triton.engine.params import SamplingParams
+from kimi_triton.records.messages import Delta, Prompt, TokenLogprobs
+from kimi_triton.records.params import SamplingParams
 from kimi_triton.reply import ReplyParser, ReplyText, TextDecoder
 
 
@@ -132,7 +131,7 @@ async def _generate_choice(engine: EngineClient, metrics: Metrics, choice: Choic
             async for delta in deltas:
                 if delta.finish_reason == "error":
                     outcome, cause = "error", delta.error or "The engine failed."
-                    status = 400 if cause.startswith(UNUSABLE_GRAMMAR) else 503 if engine.failure else 500
+                    status = 400 if delta.invalid else 503 if engine.failure else 500
                     raise ApiError(status, cause)
                 event = choice.read(delta)
                 timer.tick(time.monotonic())

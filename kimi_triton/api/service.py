@@ -9,12 +9,12 @@ from kimi_triton.api.errors import ApiError
 from kimi_triton.api.generation import Choice, PlainParser, Reply
 from kimi_triton.api.json_text import count_characters
 from kimi_triton.engine.client import EngineClient
-from kimi_triton.engine.messages import Prompt
-from kimi_triton.engine.params import SamplingParams
 from kimi_triton.errors import PromptTooLongError, RequestError
 from kimi_triton.prompt import ChatPrompt, Renderer
 from kimi_triton.prompt.media import PART_TYPES
 from kimi_triton.prompt.thinking import SWITCHES, Thinking, thinking_after
+from kimi_triton.records.messages import Prompt
+from kimi_triton.records.params import SamplingParams
 from kimi_triton.reply import ReplyRules, TextDecoder, plan_reply
 
 MAX_TEXT_CHARS = 16 * 2**20  # 64 for each token of Kimi's context

@@ -16,9 +16,9 @@ from typing import Any
 
 from kimi_triton.engine.channel import Sender
 from kimi_triton.engine.limits import Limits
-from kimi_triton.engine.messages import Delta, Prompt, Stats
-from kimi_triton.engine.params import SamplingParams
 from kimi_triton.errors import StartupError
+from kimi_triton.records.messages import Delta, Prompt, Stats
+from kimi_triton.records.params import SamplingParams
 from kimi_triton.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -72,12 +72,11 @@ class EngineClient:
         return self._process.pid
 
     def check(self, prompt: Prompt, params: SamplingParams) -> None:
-        """Raise `RequestError` for a request that `generate` would refuse."""
+        """Raise `RequestError` for a request that the engine would refuse. Slow for a long prompt."""
         self.limits.check(prompt, params)
 
     async def generate(self, prompt: Prompt, params: SamplingParams) -> AsyncGenerator[Delta, None]:
         """Yield a request's deltas. Closing or cancelling the generator aborts the request."""
-        self.check(prompt, params)
         request_id = next(self._request_ids)
         queue: asyncio.Queue[Delta] = asyncio.Queue()
         # The stream is registered before `_failure` is read, and `_read` does the two in the other order.

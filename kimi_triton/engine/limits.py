@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from kimi_triton.config import VisionConfig
-from kimi_triton.engine.media import Media
-from kimi_triton.engine.messages import Prompt
-from kimi_triton.engine.params import SamplingParams
 from kimi_triton.errors import RequestError
+from kimi_triton.records.media import Media
+from kimi_triton.records.messages import Prompt
+from kimi_triton.records.params import SamplingParams
 
 
 @dataclass(frozen=True)

@@ -7,21 +7,21 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 
 from kimi_triton.checkpoint import resolve_model
-from kimi_triton.engine.batching import BatchBuilder, ints
-from kimi_triton.engine.constraint import Constraint, Constraints
-from kimi_triton.engine.draws import DrawBuilder
-from kimi_triton.engine.followers import OnFailure
 from kimi_triton.engine.limits import Limits
-from kimi_triton.engine.messages import Delta, Prompt, Stats
-from kimi_triton.engine.params import SamplingParams
-from kimi_triton.engine.ranks import Ranks
-from kimi_triton.engine.request import Request
-from kimi_triton.engine.results import Arrays, record
-from kimi_triton.engine.scheduler import Policy, Scheduler
-from kimi_triton.engine.speculation import read_speculation
-from kimi_triton.engine.startup import read_config
-from kimi_triton.engine.step import Step
+from kimi_triton.engine.ranks.followers import OnFailure
+from kimi_triton.engine.ranks.leader import Ranks
+from kimi_triton.engine.running.startup import read_config
+from kimi_triton.engine.scheduling.batching import BatchBuilder, ints
+from kimi_triton.engine.scheduling.constraint import Constraint, Constraints
+from kimi_triton.engine.scheduling.draws import DrawBuilder
+from kimi_triton.engine.scheduling.request import Request
+from kimi_triton.engine.scheduling.results import Arrays, record
+from kimi_triton.engine.scheduling.scheduler import Policy, Scheduler
+from kimi_triton.engine.scheduling.speculation import read_speculation
+from kimi_triton.engine.scheduling.step import Step
 from kimi_triton.errors import RequestError
+from kimi_triton.records.messages import Delta, Prompt, Stats
+from kimi_triton.records.params import SamplingParams
 from kimi_triton.settings import Settings
 
 # In choosing a replica, each request that it already has weighs as much as this many cached tokens.
@@ -156,7 +156,7 @@ class Engine:
             try:
                 request.constraint = future.result()
             except RequestError as error:
-                failures.append(Delta(request.id, [], None, "error", str(error)))
+                failures.append(Delta(request.id, [], None, "error", str(error), invalid=True))
             else:
                 self._queue(request)
         return failures

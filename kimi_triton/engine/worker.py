@@ -17,8 +17,8 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from kimi_triton.engine.channel import Receiver
-from kimi_triton.engine.messages import Delta
 from kimi_triton.errors import RequestError, StartupError
+from kimi_triton.records.messages import Delta
 from kimi_triton.torch_import import import_torch
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ def _run(engine: "Engine", inbox: SimpleQueue[Any], parent: _Parent, idle_second
                         try:
                             engine.add(request_id, prompt, params)
                         except RequestError as error:
-                            refusals.append(Delta(request_id, [], finish_reason="error", error=str(error)))
+                            refusals.append(Delta(request_id, [], None, "error", str(error), invalid=True))
                     case request_id:
                         engine.abort(request_id)
         parent.send((refusals + engine.step(), engine.stats))

@@ -5,7 +5,6 @@ from functools import cached_property
 from pathlib import Path
 
 from kimi_triton.config import ModelConfig
-from kimi_triton.engine.messages import Prompt
 from kimi_triton.errors import RequestError
 from kimi_triton.prompt.chat import ChatPrompt, tidy_messages
 from kimi_triton.prompt.conversation import write_conversation
@@ -13,6 +12,7 @@ from kimi_triton.prompt.markers import MarkerGuard
 from kimi_triton.prompt.media import MediaLoader, MediaOptions, load_media_loader, place_media, write_clips
 from kimi_triton.prompt.template import ChatTemplate, load_template
 from kimi_triton.prompt.tokenizer import Tokenizer, load_tokenizer
+from kimi_triton.records.messages import Prompt
 from kimi_triton.settings import Settings
 
 

@@ -4,11 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kimi_triton.engine.messages import Prompt
 from kimi_triton.errors import RequestError
 from kimi_triton.prompt import ChatPrompt, Renderer, Tokenizer
 from kimi_triton.prompt.chat import is_continued
 from kimi_triton.prompt.thinking import thinking_after
+from kimi_triton.records.messages import Prompt
 from kimi_triton.reply.calls import Calling, find_call_format
 from kimi_triton.reply.grammar import ReplyShape, write_grammar
 from kimi_triton.reply.parser import ReplyParser

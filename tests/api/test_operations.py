@@ -9,8 +9,8 @@ import pytest
 
 from kimi_triton.api import transport
 from kimi_triton.api.metrics import Metrics
-from kimi_triton.engine.messages import Stats
 from kimi_triton.prompt import Renderer
+from kimi_triton.records.messages import Stats
 from kimi_triton.settings import Settings
 from tests.support.scripted import run_scripted
 from tests.support.server import anthropic_client, colour_question, openai_client, read_metrics, wait_until

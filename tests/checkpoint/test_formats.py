@@ -12,10 +12,10 @@ from kimi_kernels import reference
 from kimi_kernels.target import TARGETS, use_target
 from kimi_triton.checkpoint import check_formats, load_model
 from kimi_triton.config import Split, load_model_config
-from kimi_triton.engine.messages import Prompt
-from kimi_triton.engine.self_check import check_kernels
+from kimi_triton.engine.running.self_check import check_kernels
 from kimi_triton.errors import StartupError
 from kimi_triton.model import Model
+from kimi_triton.records.messages import Prompt
 from tests.checkpoint.test_loader import refusal  # noqa: F401
 from tests.checkpoint.test_sharding import assert_ranks_hold_their_slices, tensors_of
 from tests.model.driver import Request, run_requests

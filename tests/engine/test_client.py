@@ -13,8 +13,8 @@ import pytest
 
 from kimi_triton import LLM, SamplingParams
 from kimi_triton.engine.client import EngineClient
-from kimi_triton.engine.messages import Prompt
 from kimi_triton.errors import RequestError, StartupError
+from kimi_triton.records.messages import Prompt
 from kimi_triton.settings import Settings
 from tests.support.checkpoints import tiny_llama, write_checkpoint
 
@@ -55,12 +55,12 @@ def test_concurrent_streams_equal_the_engine_in_process(client, settings):
         assert [delta.finish_reason for delta in deltas] == [None] * 4 + ["length"]
 
 
-def test_a_bad_request_is_refused_on_the_clients_side(client):
+def test_a_bad_request_is_refused_on_either_side(client):
     assert client.limits.max_model_len == 65536
     with pytest.raises(RequestError, match="token id 512"):
         client.check(Prompt([512]), SHORT)
-    with pytest.raises(RequestError, match="empty"):
-        run(collect(client.generate(Prompt([]), SHORT)))
+    (refusal,) = run(collect(client.generate(Prompt([]), SHORT)))
+    assert refusal.invalid and "empty" in refusal.error
     assert client.healthy
 
 

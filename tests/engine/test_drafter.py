@@ -7,11 +7,12 @@ import torch
 
 from kimi_kernels.calls import intercept
 from kimi_kernels.tiles import record_launches
-from kimi_triton.engine import graphs, loop, memory, startup
-from kimi_triton.engine.drafter import rehearsing
-from kimi_triton.engine.params import SamplingParams
-from kimi_triton.engine.sampler import Sampler
+from kimi_triton.engine import loop
+from kimi_triton.engine.running import graphs, memory, startup
+from kimi_triton.engine.running.drafter import rehearsing
+from kimi_triton.engine.running.sampler import Sampler
 from kimi_triton.model.rehearsal import rehearse
+from kimi_triton.records.params import SamplingParams
 from tests.engine.test_graphs import VendorCalls
 from tests.support.checkpoints import read_shards, tiny_kimi, write_checkpoint
 from tests.support.eagle import LLAMA, MINI_DRAFT, MLA, PlainEagle, draft_tensors, write_draft

@@ -7,10 +7,10 @@ import pytest
 
 from kimi_triton.config import VisionConfig
 from kimi_triton.engine.limits import Limits
-from kimi_triton.engine.media import Media
-from kimi_triton.engine.messages import Prompt
-from kimi_triton.engine.params import SamplingParams
 from kimi_triton.errors import RequestError
+from kimi_triton.records.media import Media
+from kimi_triton.records.messages import Prompt
+from kimi_triton.records.params import SamplingParams
 
 VISION = VisionConfig(144, 1, 2, 80, 14, 2, (8, 8), 4, 1e-5, (0.5,) * 3, (0.5,) * 3)
 LIMITS = Limits(max_model_len=10, vocab_size=100, num_pages=1, page_size=16, vision=VISION, media_token_id=7)

@@ -6,9 +6,9 @@ import json
 import pytest
 import torch
 
-from kimi_triton.engine.messages import Prompt
-from kimi_triton.engine.params import SamplingParams
 from kimi_triton.errors import RequestError
+from kimi_triton.records.messages import Prompt
+from kimi_triton.records.params import SamplingParams
 from tests.support.checkpoints import tiny_kimi, tiny_llama, tiny_qwen3_moe, write_checkpoint
 from tests.support.engine import (
     GREEDY,

@@ -7,7 +7,7 @@ import shutil
 import psutil
 import pytest
 
-from kimi_triton.engine.encoder import balance
+from kimi_triton.engine.running.encoder import balance
 from kimi_triton.errors import StartupError
 from tests.support.checkpoints import read_shards, tiny_kimi, tiny_qwen3_moe, write_checkpoint, write_shards
 from tests.support.engine import GREEDY, assert_same, make_prompt, mixed_requests, plain_runs, run, start
@@ -46,7 +46,9 @@ def folders(tmp_path_factory):
 
 
 def other_ranks():
-    return [each for each in psutil.Process().children() if "kimi_triton.engine.follower" in each.cmdline()]
+    return [
+        each for each in psutil.Process().children() if "kimi_triton.engine.ranks.follower" in each.cmdline()
+    ]
 
 
 def assert_matches_one_process(folder, requests, **settings):

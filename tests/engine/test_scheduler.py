@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from kimi_triton import SamplingParams
-from kimi_triton.engine.media import Media
-from kimi_triton.engine.messages import Prompt
-from kimi_triton.engine.request import Request
+from kimi_triton.engine.scheduling.request import Request
+from kimi_triton.records.media import Media
+from kimi_triton.records.messages import Prompt
 from tests.support.pretend import VOCABULARY, next_token, pretend_engine
 
 PAGE = 4
@@ -310,7 +310,7 @@ def test_an_id_in_use_is_refused():
 
 def test_the_package_the_scheduler_and_the_client_import_no_torch():
     program = (
-        "import sys, kimi_triton.engine.scheduler, kimi_triton.engine.client;"
+        "import sys, kimi_triton.engine.scheduling.scheduler, kimi_triton.engine.client;"
         "kimi_triton.SamplingParams(); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -5,7 +5,7 @@ import torch
 
 from kimi_kernels.tiles import Launch, record_launches
 from kimi_triton import LLM, SamplingParams
-from kimi_triton.engine import self_check
+from kimi_triton.engine.running import self_check
 from kimi_triton.errors import StartupError
 from tests.support.server import MINI_KIMI, colour_question
 

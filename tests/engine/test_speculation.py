@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from kimi_triton import LLM, SamplingParams
-from kimi_triton.engine import results
-from kimi_triton.engine.messages import Prompt
+from kimi_triton.engine.scheduling import results
+from kimi_triton.records.messages import Prompt
 from tests.support.checkpoints import tiny_kimi, tiny_llama, write_checkpoint
 from tests.support.eagle import LLAMA, MINI_DRAFT, MLA, draft_tensors, write_draft
 from tests.support.engine import assert_same, make_prompt, mixed_requests, plain_runs, run, start, tokens

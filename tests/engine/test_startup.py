@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from kimi_kernels.calls import intercept
-from kimi_triton.engine import memory
 from kimi_triton.engine.loop import Engine
-from kimi_triton.engine.memory import GIB, count_pages
-from kimi_triton.engine.sampler import Sampler
-from kimi_triton.engine.sizes import Sizes
+from kimi_triton.engine.running import memory
+from kimi_triton.engine.running.memory import GIB, count_pages
+from kimi_triton.engine.running.sampler import Sampler
+from kimi_triton.engine.scheduling.sizes import Sizes
 from kimi_triton.errors import StartupError
 from kimi_triton.settings import Settings
 from tests.support.checkpoints import tiny_kimi, tiny_llama, write_checkpoint
@@ -71,7 +71,7 @@ def test_a_cache_that_does_not_fit_is_refused(free, settings, message):
 )
 def test_impossible_settings_are_refused_before_the_download(llama, monkeypatch, settings, message):
     monkeypatch.setattr(
-        "kimi_triton.engine.startup.resolve_model",
+        "kimi_triton.engine.running.startup.resolve_model",
         lambda model, weights: pytest.fail("fetched") if weights else Path(model),
     )
     with pytest.raises(StartupError, match=message):

@@ -6,11 +6,11 @@ import pytest
 import torch
 from safetensors.torch import save
 
-from kimi_triton.engine.media import Media
 from kimi_triton.errors import RequestError
 from kimi_triton.prompt.media import loader as loader_module
 from kimi_triton.prompt.media.images import ImageFile
 from kimi_triton.prompt.media.rules import ImageRule
+from kimi_triton.records.media import Media
 from tests.media.support import (
     HIDDEN,
     final_pixels,

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from kimi_triton.engine.loop import Engine
-from kimi_triton.engine.media import Media
-from kimi_triton.engine.messages import Prompt
-from kimi_triton.engine.params import SamplingParams
+from kimi_triton.records.media import Media
+from kimi_triton.records.messages import Prompt
+from kimi_triton.records.params import SamplingParams
 from kimi_triton.settings import Settings
 from tests.support.checkpoints import MEDIA_TOKEN_ID
 

@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 
 from kimi_triton.engine import loop
-from kimi_triton.engine.sizes import graph_sizes, plan_sizes
+from kimi_triton.engine.scheduling.sizes import graph_sizes, plan_sizes
 from kimi_triton.settings import Settings
 from tests.support.checkpoints import EXAMPLE_CONFIGS
 

@@ -10,8 +10,8 @@ from kimi_triton.api.server import Server
 from kimi_triton.api.service import Service
 from kimi_triton.config import load_model_config
 from kimi_triton.engine.limits import Limits
-from kimi_triton.engine.messages import Delta, Stats
 from kimi_triton.prompt import load_renderer
+from kimi_triton.records.messages import Delta, Stats
 from kimi_triton.serve import reserve_port
 from kimi_triton.settings import Settings
 from tests.support.server import MINI_KIMI

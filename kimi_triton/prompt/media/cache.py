@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kimi_triton.engine.media import Media
 from kimi_triton.prompt.media.images import resize_array
 from kimi_triton.prompt.media.parts import MediaFile
+from kimi_triton.records.media import Media
 
 _ENTRY_BYTES = 1024  # what a clip takes beside its arrays
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from kimi_triton.engine.media import Media
 from kimi_triton.prompt.media.parts import MediaFile, MediaPart
+from kimi_triton.records.media import Media
 
 EMBEDDINGS, GRID = "image_embeds", "grid_thw"  # [tokens, hidden], and (1, rows, columns) in patches
 _FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}

@@ -9,10 +9,10 @@ from contextlib import contextmanager, nullcontext, suppress
 import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin
 
-from kimi_triton.engine.media import Media
 from kimi_triton.errors import RequestError
 from kimi_triton.prompt.media.parts import MediaFile, MediaPart
 from kimi_triton.prompt.media.rules import ImageRule
+from kimi_triton.records.media import Media
 
 # Named, because some of Pillow's other readers start outside programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from kimi_triton.config import ModelConfig
-from kimi_triton.engine.media import Media
 from kimi_triton.errors import PromptTooLongError, RequestError
 from kimi_triton.prompt.media.cache import DecodedFile, MediaCache
 from kimi_triton.prompt.media.embeddings import EmbeddingsFile
@@ -18,6 +17,7 @@ from kimi_triton.prompt.media.parts import MediaFile, MediaPart, Sampling, read_
 from kimi_triton.prompt.media.rules import ImageRule, VideoRule, load_rules
 from kimi_triton.prompt.media.sources import in_runs, read_source, scheme_of
 from kimi_triton.prompt.media.video import VideoFile
+from kimi_triton.records.media import Media
 
 # Of one prompt's pixels, this many reach the device at full size: five phone photos. The rest are resized as
 # they are decoded, to the same bits, which bounds what a request holds on the host and on the device.

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kimi_triton.engine.media import Media
 from kimi_triton.errors import RequestError
+from kimi_triton.records.media import Media
 
 PART_TYPES = ("image_url", "video_url", "image_embeds")
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kimi_triton.engine.messages import Prompt
 from kimi_triton.errors import RequestError
 from kimi_triton.prompt.media.loader import MediaLoader, OpenMedia, too_long
+from kimi_triton.records.messages import Prompt
 
 # What the template writes for a video. It is no token: each of the video's clips is written in its place.
 VIDEO_PLACEHOLDER = "<|kimi_k25_video_placeholder|>"

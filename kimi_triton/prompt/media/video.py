@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, NoReturn
 import numpy as np
 from PIL import Image
 
-from kimi_triton.engine.media import Media
 from kimi_triton.prompt.media.containers import demuxer_for, is_cut_short
 from kimi_triton.prompt.media.images import check_size, resize_array, to_array, to_rgb
 from kimi_triton.prompt.media.options import FileLimits
 from kimi_triton.prompt.media.parts import MediaFile, MediaPart
 from kimi_triton.prompt.media.rules import VideoRule
+from kimi_triton.records.media import Media
 
 if TYPE_CHECKING:
     from av import VideoFrame, VideoStream

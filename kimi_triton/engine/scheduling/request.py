@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from kimi_triton.engine.media import Media
-from kimi_triton.engine.messages import TokenLogprobs
-from kimi_triton.engine.params import SamplingParams
+from kimi_triton.records.media import Media
+from kimi_triton.records.messages import TokenLogprobs
+from kimi_triton.records.params import SamplingParams
 
 if TYPE_CHECKING:
-    from kimi_triton.engine.constraint import Constraint
+    from kimi_triton.engine.scheduling.constraint import Constraint
 
 NO_ROW = -1
 

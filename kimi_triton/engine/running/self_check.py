@@ -10,8 +10,8 @@ from kimi_kernels.calls import Call, intercept
 from kimi_kernels.target import target_of
 from kimi_kernels.tiles import LAST_BUCKET, Launch, record_launches
 from kimi_kernels.tuning import look_up
-from kimi_triton.engine.sampler import draw
-from kimi_triton.engine.sizes import Sizes
+from kimi_triton.engine.running.sampler import draw
+from kimi_triton.engine.scheduling.sizes import Sizes
 from kimi_triton.errors import StartupError
 from kimi_triton.model import Model
 from kimi_triton.model.rehearsal import rehearse

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 
 from kimi_triton.device import peak_memory
-from kimi_triton.engine.sampler import Sampler, score
-from kimi_triton.engine.sizes import Sizes
+from kimi_triton.engine.running.sampler import Sampler, score
+from kimi_triton.engine.scheduling.sizes import Sizes
 from kimi_triton.errors import StartupError
 from kimi_triton.model import Model
 from kimi_triton.model.rehearsal import made_up_clip, made_up_step, made_up_stream

@@ -8,11 +8,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 from kimi_triton.device import Result, Uploader, capture_graph, graph_pool
-from kimi_triton.engine.batching import padding_arrays
-from kimi_triton.engine.drafter import Drafter
-from kimi_triton.engine.inputs import RequestTables
-from kimi_triton.engine.results import Arrays
-from kimi_triton.engine.sizes import Sizes
+from kimi_triton.engine.running.drafter import Drafter
+from kimi_triton.engine.running.inputs import RequestTables
+from kimi_triton.engine.scheduling.batching import padding_arrays
+from kimi_triton.engine.scheduling.results import Arrays
+from kimi_triton.engine.scheduling.sizes import Sizes
 from kimi_triton.errors import StartupError
 from kimi_triton.model import Model
 from kimi_triton.model.batch import Batch

@@ -7,10 +7,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from kimi_triton.engine.batching import ints
-from kimi_triton.engine.request import Request
-from kimi_triton.engine.results import Arrays
-from kimi_triton.engine.step import Step
+from kimi_triton.engine.scheduling.batching import ints
+from kimi_triton.engine.scheduling.request import Request
+from kimi_triton.engine.scheduling.results import Arrays
+from kimi_triton.engine.scheduling.step import Step
 
 # Finite, so that a grammar that allows nothing but a stop token still gets it.
 STOP_BIAS = -1e9

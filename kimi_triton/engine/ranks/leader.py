@@ -7,11 +7,11 @@ from contextlib import contextmanager
 
 from kimi_triton.config import ModelConfig
 from kimi_triton.device import Download
-from kimi_triton.engine.batching import MEDIA_PREFIX
-from kimi_triton.engine.followers import Followers, OnFailure
-from kimi_triton.engine.results import Arrays
-from kimi_triton.engine.runner import Forward
-from kimi_triton.engine.startup import start_runner
+from kimi_triton.engine.ranks.followers import Followers, OnFailure
+from kimi_triton.engine.running.runner import Forward
+from kimi_triton.engine.running.startup import start_runner
+from kimi_triton.engine.scheduling.batching import MEDIA_PREFIX
+from kimi_triton.engine.scheduling.results import Arrays
 from kimi_triton.errors import StartupError
 from kimi_triton.settings import Settings
 

@@ -8,11 +8,11 @@ from collections import defaultdict
 
 import numpy as np
 
-from kimi_triton.engine.encoder import EncoderIndex, MediaWork
-from kimi_triton.engine.media import Media
-from kimi_triton.engine.results import Arrays
-from kimi_triton.engine.sizes import Sizes
-from kimi_triton.engine.step import Chunk, Step
+from kimi_triton.engine.scheduling.encoder_index import EncoderIndex, MediaWork
+from kimi_triton.engine.scheduling.results import Arrays
+from kimi_triton.engine.scheduling.sizes import Sizes
+from kimi_triton.engine.scheduling.step import Chunk, Step
+from kimi_triton.records.media import Media
 
 MEDIA_PREFIX = "media."  # of the arrays that are for the encoder, and are not uploaded with the rest
 

@@ -16,8 +16,8 @@ from queue import SimpleQueue
 import numpy as np
 
 from kimi_triton.config.split import torchrun_rank
-from kimi_triton.engine.results import Arrays
-from kimi_triton.engine.world import World
+from kimi_triton.engine.running.world import World
+from kimi_triton.engine.scheduling.results import Arrays
 from kimi_triton.errors import StartupError
 from kimi_triton.settings import Settings
 
@@ -103,7 +103,7 @@ class Followers:
                 meeting_file,
                 str(os.getpid()),
             ]
-            command = [sys.executable, "-P", "-m", "kimi_triton.engine.follower", *arguments]
+            command = [sys.executable, "-P", "-m", "kimi_triton.engine.ranks.follower", *arguments]
             self._processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment))
 
     def _say_stop(self) -> None:

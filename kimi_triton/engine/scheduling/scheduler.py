@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from kimi_triton.engine.messages import Stats
-from kimi_triton.engine.pages import PagePool
-from kimi_triton.engine.request import NO_ROW, Request
-from kimi_triton.engine.sizes import Sizes
-from kimi_triton.engine.step import Chunk, Step
+from kimi_triton.engine.scheduling.pages import PagePool
+from kimi_triton.engine.scheduling.request import NO_ROW, Request
+from kimi_triton.engine.scheduling.sizes import Sizes
+from kimi_triton.engine.scheduling.step import Chunk, Step
+from kimi_triton.records.messages import Stats
 
 OUTPUT_RESERVE = 256  # tokens that every running request must have room to add, before another starts
 RESERVE_SHARE = 32  # a small cache reserves only this fraction of itself for each

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_kernels import Backend
-from kimi_triton.engine.draws import REPLY_MARK
-from kimi_triton.engine.results import NON_FINITE
+from kimi_triton.engine.scheduling.draws import REPLY_MARK
+from kimi_triton.engine.scheduling.results import NON_FINITE
 
 TINY = 1e-20
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from kimi_triton.engine.media import Media
+from kimi_triton.records.media import Media
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Delta:
     num_cached_tokens: int = 0  # of the prompt, which were found in the prefix cache
     # In the first delta, when asked for: one for each prompt token but the first.
     prompt_logprobs: list[TokenLogprobs] | None = None
+    invalid: bool = False  # the error is the request's own fault
 
 
 @dataclass(slots=True)

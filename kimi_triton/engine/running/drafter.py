@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from kimi_kernels import plan_decode
-from kimi_triton.engine.inputs import RequestTables
-from kimi_triton.engine.sizes import Sizes
+from kimi_triton.engine.running.inputs import RequestTables
+from kimi_triton.engine.scheduling.sizes import Sizes
 from kimi_triton.model import Model
 from kimi_triton.model.batch import Batch, Taps
 from kimi_triton.model.draft import Draft

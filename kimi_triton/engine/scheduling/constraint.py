@@ -13,18 +13,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from kimi_triton.config import ModelConfig
-from kimi_triton.engine.messages import Prompt
-from kimi_triton.engine.params import SamplingParams
 from kimi_triton.errors import RequestError, StartupError
 from kimi_triton.prompt.thinking import CLOSE, OPEN, Thinking, thinking_after
 from kimi_triton.prompt.tokenizer import Tokenizer, load_tokenizer, require_unicode
+from kimi_triton.records.messages import Prompt
+from kimi_triton.records.params import SamplingParams
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-UNUSABLE_GRAMMAR = (
-    "The schema or grammar cannot be followed: "  # opens each error that is the request's fault
-)
 _COMPILE_THREADS = 4  # several, so that a small grammar does not queue behind a huge one
 _ENDS_THINKING = (
     CLOSE,
@@ -137,7 +134,7 @@ def _set_bit(mask: np.ndarray, token_id: int, value: bool) -> None:
 def _fault(matcher: LLMatcher) -> RequestError:
     cause = matcher.get_error().strip().partition("\n")[0][:300].rstrip(".")
     cause = "no text fits it from here on" if cause.startswith("NoExtension") else cause
-    return RequestError(f"{UNUSABLE_GRAMMAR}{cause}.", "grammar")
+    return RequestError(f"The schema or grammar cannot be followed: {cause}.", "grammar")
 
 
 class _Vocabulary:

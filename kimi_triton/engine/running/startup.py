@@ -15,14 +15,14 @@ from kimi_triton.checkpoint import check_fits, check_formats, load_model, resolv
 from kimi_triton.checkpoint.draft import load_draft
 from kimi_triton.config import ModelConfig, load_model_config
 from kimi_triton.device import select_device, usable_memory
-from kimi_triton.engine.drafter import rehearsing
-from kimi_triton.engine.memory import GIB, count_pages, measure_workspace, require_room
-from kimi_triton.engine.runner import Runner
-from kimi_triton.engine.sampler import Sampler
-from kimi_triton.engine.self_check import check_kernels, check_sampler
-from kimi_triton.engine.sizes import Sizes, graph_sizes, plan_sizes
-from kimi_triton.engine.speculation import read_speculation
-from kimi_triton.engine.world import World
+from kimi_triton.engine.running.drafter import rehearsing
+from kimi_triton.engine.running.memory import GIB, count_pages, measure_workspace, require_room
+from kimi_triton.engine.running.runner import Runner
+from kimi_triton.engine.running.sampler import Sampler
+from kimi_triton.engine.running.self_check import check_kernels, check_sampler
+from kimi_triton.engine.running.world import World
+from kimi_triton.engine.scheduling.sizes import Sizes, graph_sizes, plan_sizes
+from kimi_triton.engine.scheduling.speculation import read_speculation
 from kimi_triton.errors import StartupError
 from kimi_triton.model import Model
 from kimi_triton.model.draft import Draft

@@ -3,7 +3,7 @@
 from array import array
 from dataclasses import dataclass, fields
 
-from kimi_triton.engine.request import Request
+from kimi_triton.engine.scheduling.request import Request
 from kimi_triton.errors import StartupError
 from kimi_triton.settings import Settings
 

@@ -5,11 +5,11 @@ from typing import Literal
 
 import numpy as np
 
-from kimi_triton.engine.messages import Delta, TokenLogprobs
-from kimi_triton.engine.request import Request
-from kimi_triton.engine.scheduler import Scheduler
-from kimi_triton.engine.step import Step
+from kimi_triton.engine.scheduling.request import Request
+from kimi_triton.engine.scheduling.scheduler import Scheduler
+from kimi_triton.engine.scheduling.step import Step
 from kimi_triton.errors import RequestError
+from kimi_triton.records.messages import Delta, TokenLogprobs
 
 NON_FINITE = -1  # stands for the token of a request whose logits held a NaN or an infinity
 NON_FINITE_ERROR = "The model's logits for this request were not finite; float16 overflow is a common cause."
@@ -65,7 +65,7 @@ def _verified(scheduler: Scheduler, request: Request, drawn: list[int]) -> list[
 def _extend(request: Request, drawn: list[int]) -> Delta:
     known, before = request.token_ids, len(request.token_ids)
     reason: Literal["stop", "length", "error"] | None = None
-    error = None
+    error, invalid = None, False
     for token_id in drawn:
         if token_id == NON_FINITE:
             reason, error = "error", NON_FINITE_ERROR
@@ -74,7 +74,7 @@ def _extend(request: Request, drawn: list[int]) -> Delta:
             try:
                 request.constraint.advance(token_id)
             except RequestError as refusal:
-                reason, error = "error", str(refusal)
+                reason, error, invalid = "error", str(refusal), True
                 break
         known.append(token_id)
         if token_id in request.stop_token_ids:
@@ -84,7 +84,8 @@ def _extend(request: Request, drawn: list[int]) -> Delta:
             reason = "length"
             break
     prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs, None
-    return Delta(request.id, known[before:], None, reason, error, request.num_cached or 0, prompt_logprobs)
+    cached = request.num_cached or 0
+    return Delta(request.id, known[before:], None, reason, error, cached, prompt_logprobs, invalid)
 
 
 def _record_prompt_scores(scheduler: Scheduler, step: Step, results: Mapping[str, np.ndarray]) -> list[Delta]:

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from kimi_triton.device import Download, Uploader, make_current
-from kimi_triton.engine.batching import MEDIA_PREFIX, unpack_media
-from kimi_triton.engine.drafter import Drafter
-from kimi_triton.engine.encoder import Encoder
-from kimi_triton.engine.graphs import DecodeGraphs
-from kimi_triton.engine.inputs import RequestTables
-from kimi_triton.engine.results import Arrays
-from kimi_triton.engine.sampler import Sampler, score
-from kimi_triton.engine.sizes import Sizes
+from kimi_triton.engine.running.drafter import Drafter
+from kimi_triton.engine.running.encoder import Encoder
+from kimi_triton.engine.running.graphs import DecodeGraphs
+from kimi_triton.engine.running.inputs import RequestTables
+from kimi_triton.engine.running.sampler import Sampler, score
+from kimi_triton.engine.scheduling.batching import MEDIA_PREFIX, unpack_media
+from kimi_triton.engine.scheduling.results import Arrays
+from kimi_triton.engine.scheduling.sizes import Sizes
 from kimi_triton.model import Model
 from kimi_triton.model.batch import Batch, MediaRows
 from kimi_triton.model.draft import Draft

@@ -8,7 +8,7 @@ import hashlib
 from array import array
 from collections import OrderedDict, defaultdict
 
-from kimi_triton.engine.request import Request
+from kimi_triton.engine.scheduling.request import Request
 
 
 class PagePool:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from kimi_triton.collectives import Group, Groups
 from kimi_triton.config import Split
 from kimi_triton.device import COLLECTIVE_BACKENDS
-from kimi_triton.engine.results import Arrays
+from kimi_triton.engine.scheduling.results import Arrays
 from kimi_triton.errors import StartupError
 
 # For ranks to find each other, and for a collective, in which one may wait while another compiles a kernel.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kimi_kernels import plan_decode
-from kimi_triton.engine.sizes import Sizes
+from kimi_triton.engine.scheduling.sizes import Sizes
 from kimi_triton.model.batch import Batch, Prefills, PrefixChunk
 
 

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from kimi_triton.config import ModelConfig
-from kimi_triton.engine.speculation import read_speculation
+from kimi_triton.engine.scheduling.speculation import read_speculation
 from kimi_triton.errors import StartupError
 from kimi_triton.settings import Settings
 

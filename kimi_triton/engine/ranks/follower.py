@@ -22,7 +22,7 @@ from kimi_triton.torch_import import import_torch
 
 if TYPE_CHECKING:
     from kimi_triton.device import Download
-    from kimi_triton.engine.results import Arrays
+    from kimi_triton.engine.scheduling.results import Arrays
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +31,8 @@ PR_SET_PDEATHSIG = 1
 
 def follow(settings: Settings, rank: int, meeting_file: str | None = None) -> NoReturn:
     import_torch()
-    from kimi_triton.engine.startup import read_config, start_runner
-    from kimi_triton.engine.world import World
+    from kimi_triton.engine.running.startup import read_config, start_runner
+    from kimi_triton.engine.running.world import World
 
     if meeting_file:
         Path(f"{meeting_file}.{rank}").touch()  # rank 0 waits for this

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kimi_triton.engine.media import Media
-from kimi_triton.engine.request import Request
+from kimi_triton.engine.scheduling.request import Request
+from kimi_triton.records.media import Media
 
 
 class Chunk(NamedTuple):

@@ -1,0 +1,1 @@
+"""Rank 0 schedules, and the other ranks follow it."""

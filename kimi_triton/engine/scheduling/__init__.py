@@ -1,0 +1,1 @@
+"""Chooses each step and turns it into arrays. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""What crosses between the prompt side and the engine: plain data, with no torch."""
