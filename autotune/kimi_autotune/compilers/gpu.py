@@ -12,20 +12,21 @@ from kimi_kernels.tiles import Launch
 
 # Register allocation differs between releases. This is the one that Hopper's tiles are held to.
 SPILL_FREE_ON = ("sm_90", "3.6.")
+# As PTX or AMD's assembly spells them, and then as machine code does.
 MATRIX_INSTRUCTIONS = {
-    "UTCHMMA": "tcgen05",
-    "HGMMA": "wgmma",
-    "QGMMA": "wgmma",
-    "HMMA": "mma.sync",
+    "tcgen05.mma": "tcgen05",
+    "wgmma.mma": "wgmma",
+    "mma.sync": "mma.sync",
     "v_mfma": "mfma",
 }
+MATRIX_OPCODES = ("UTCHMMA", "HGMMA", "QGMMA", "HMMA", "v_mfma")
 WEIGHT_TILES_PER_STEP = {"gate_up": 2, "down": 1}
 
 
 class Assembly(NamedTuple):
     registers: int
     spilled_bytes: int
-    lines: list[str]  # instructions, and labels that end in a colon
+    lines: Callable[[], list[str]]  # instructions, and labels that end in a colon
     lanes: int  # threads in a warp
 
 
@@ -46,31 +47,35 @@ def examine(build: Callable[[], Any], launch: Launch, target: Target) -> Report:
         and triton.__version__.startswith(SPILL_FREE_ON[1])
     ):
         failure = f"spills {assembly.spilled_bytes} bytes a thread"
-    text = "\n".join(assembly.lines)
+    text = kernel.asm["amdgcn" if target.vendor == "amd" else "ptx"]
+    matrix = next((name for spelling, name in MATRIX_INSTRUCTIONS.items() if spelling in text), None)
     return Report(
         failure=failure,
         note="spills" if assembly.spilled_bytes and not failure else None,
         registers=assembly.registers,
         spilled_bytes=assembly.spilled_bytes,
         shared_bytes=shared,
-        matrix_instruction=next(
-            (name for opcode, name in MATRIX_INSTRUCTIONS.items() if opcode in text), None
-        ),
-        instructions_per_weight=_instructions_per_weight(assembly, launch),
+        matrix_instruction=matrix,
+        instructions_per_weight=_instructions_per_weight(assembly, launch) if matrix else None,
     )
 
 
 def _nvidia_assembly(kernel: Any) -> Assembly:
     from triton import knobs
 
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-        sass = subprocess.check_output([knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
-    lines = [
-        "".join(each) for each in re.findall(r"^(\.L_\w+:)|/\*[0-9a-f]{4,}\*/\s+([^;]+);", sass, re.MULTILINE)
-    ]
+    def output_of(*command: str) -> str:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(kernel.asm["cubin"])
+            file.flush()
+            return subprocess.check_output([*command, file.name], text=True)
+
+    def lines() -> list[str]:
+        """Only on demand: the disassembler takes longer to start than most kernels take to compile."""
+        sass = output_of(knobs.nvidia.nvdisasm.path, "-c")
+        found = re.findall(r"^(\.L_\w+:)|/\*[0-9a-f]{4,}\*/\s+([^;]+);", sass, re.MULTILINE)
+        return ["".join(each) for each in found]
+
+    usage = output_of(knobs.nvidia.cuobjdump.path, "-res-usage")
     # Spills are counted as stack; LOCAL stays zero.
     return Assembly(_number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage), lines, lanes=32)
 
@@ -79,7 +84,7 @@ def _amd_assembly(kernel: Any) -> Assembly:
     text = kernel.asm["amdgcn"]
     lines = ["".join(each) for each in re.findall(r"^(\.LBB\w+:)|^\t([a-z][^;\n]*)", text, re.MULTILINE)]
     spilled = 4 * _number(r"\.vgpr_spill_count:\s+(\d+)", text)
-    return Assembly(_number(r"\.vgpr_count:\s+(\d+)", text), spilled, lines, lanes=64)
+    return Assembly(_number(r"\.vgpr_count:\s+(\d+)", text), spilled, lambda: lines, lanes=64)
 
 
 def _number(pattern: str, text: str) -> int:
@@ -96,13 +101,13 @@ def inner_loop(lines: list[str]) -> list[str] | None:
         jump = re.search(r"(?:BRA|branch).*?(\.L\w+)", line)
         if jump and labels.get(jump[1], end) < end:
             body = [each for each in lines[labels[jump[1]] : end + 1] if not each.endswith(":")]
-            if any(opcode in each for each in body for opcode in MATRIX_INSTRUCTIONS):
+            if any(opcode in each for each in body for opcode in MATRIX_OPCODES):
                 loops.append(body)
     return min(loops, key=len, default=None)
 
 
 def _instructions_per_weight(assembly: Assembly, launch: Launch) -> float | None:
-    if launch.name not in WEIGHT_TILES_PER_STEP or (loop := inner_loop(assembly.lines)) is None:
+    if launch.name not in WEIGHT_TILES_PER_STEP or (loop := inner_loop(assembly.lines())) is None:
         return None
     tiles = launch.tiles
     return round(
