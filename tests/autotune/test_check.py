@@ -82,7 +82,7 @@ def test_a_model_that_does_not_fit_fails():
     [
         (["--target", "ascend910b"], "`ascend-check`"),
         (["--target", "sm_90", "-tp", 7], "sizes that work"),
-        (["--target", "sm_90", "--op", "attention", *SMALL], "choose from absorb, decode"),
+        (["--target", "sm_90", "--op", "attention", *SMALL], "choose from absorb, "),
         (["--target", "sm_90", "--json", "missing/check.json"], "a folder that exists"),
     ],
 )

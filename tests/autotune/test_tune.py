@@ -30,13 +30,16 @@ def run(interpreted_ops, table_folder, monkeypatch, tmp_path):
     """`run(workload, price)` tunes, where a launch takes `price(launch)` seconds, and returns the JSON."""
 
     def run_tune(workload, price, **options):
+        def seconds(launch):
+            return price(launch) if workload.wants(launch) else 1
+
         def time_by_price(self, work):
             if isinstance(getattr(work, "__self__", None), Launch):
-                return price(work.__self__)
+                return seconds(work.__self__)
             with record_launches(run=False) as launches, pytest.MonkeyPatch.context() as patch:
                 patch.setattr(Launch, "run", lambda launch: launches.append(launch))
                 work()
-            return sum(map(price, launches))
+            return sum(map(seconds, launches))
 
         monkeypatch.setattr(Timer, "__call__", time_by_price)
         workload.launches(interpreted_ops, INTERPRETER)  # or each fork would repeat torch's slow imports
@@ -128,7 +131,7 @@ def test_ctrl_c_keeps_the_finished_rounds_and_the_next_run_goes_on(run, space, n
 
     def note(launch):
         with log.open("a") as file:
-            print(launch.tiles.programs if launch.name == "norm" else "", file=file)
+            print(launch.tiles.programs, file=file)
         return 1 if launch.tiles.programs == 3 else 2
 
     def timed_by_a_run(**options):
