@@ -77,20 +77,24 @@ def fill(
         total=total, desc="Loading weights", bar_format=layout, mininterval=1, disable=quiet
     ) as progress:
         for name in sorted(targets, key=lambda name: position[name.rpartition(".")[0]]):
-            (shape, share, place), scheme = targets[name], schemes.get(name)
-            if isinstance(place, Tensor):
-                place[len(share[0]) :].zero_()
-                if share[0] and scheme:
-                    place[: len(share[0])] = _expanded(
-                        _matrix(checkpoint, name, shape), scheme, *share, place.dtype
-                    )
-                elif share[0]:
-                    place[: len(share[0])] = checkpoint.read(name, *share)
-            elif scheme:
-                _write_packed(_matrix(checkpoint, name, shape), scheme, *share, place)
-            else:
-                place.weights.write_values(place.expert, checkpoint.read(name, *share), place.first_row)
-            progress.update(math.prod(place.shape))
+            _write(checkpoint, name, targets[name], schemes.get(name))
+            progress.update(math.prod(targets[name].place.shape))
+
+
+def _write(checkpoint: Checkpoint, name: str, target: Target, scheme: Scheme | None) -> None:
+    (shape, share, place), rows, columns = target, target.share[0], target.share[-1]
+    if isinstance(place, Tensor):
+        place[len(rows) :].zero_()
+        if rows and scheme:
+            place[: len(rows)] = _expanded(
+                _matrix(checkpoint, name, shape), scheme, rows, columns, place.dtype
+            )
+        elif rows:
+            place[: len(rows)] = checkpoint.read(name, *share)
+    elif scheme:
+        _write_packed(_matrix(checkpoint, name, shape), scheme, rows, columns, place)
+    else:
+        place.weights.write_values(place.expert, checkpoint.read(name, *share), place.first_row)
 
 
 def _matrix(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> Matrix:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from kimi_kernels import ExpertWeights, RoutingRule, SharedExpert
+from kimi_kernels.expert_weights import Layout
 from kimi_triton.config import MoEConfig
 from kimi_triton.config.quantization import Encoding
 from kimi_triton.model.batch import Batch
@@ -55,7 +56,9 @@ class Experts(nn.Module):
     ) -> None:
         super().__init__()
         self.own = own
-        layout = place.ops.expert_layout(encoding.code, place.device, fp8_inputs) if encoding else "dense"
+        layout: Layout = "dense"
+        if encoding:
+            layout = place.ops.expert_layout(encoding.code, place.device, fp8_inputs)
         group, block_rows = (encoding.group, encoding.block_rows) if encoding else (0, 1)
 
         def stack(name: str, parts: int, rows: int, columns: int) -> ExpertWeights:

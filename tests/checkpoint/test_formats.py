@@ -12,7 +12,6 @@ from kimi_kernels import reference
 from kimi_kernels.target import TARGETS, use_target
 from kimi_triton.checkpoint import check_formats, load_model
 from kimi_triton.config import Split, load_model_config
-from kimi_triton.engine.running.self_check import check_kernels
 from kimi_triton.errors import StartupError
 from kimi_triton.model import Model
 from kimi_triton.records.messages import Prompt
@@ -104,9 +103,11 @@ def test_fp8_activations_follow_the_twin_and_stay_near_the_plain_model(written, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["fp8-deepseek", "fp8-qwen"])
-def test_the_self_check_allows_for_fp8_rounding(written, name, triton_ops, device):
-    config = replace(load_model_config(folder := written(name)[0]), fp8_activations=True, cache_dtype="fp8")
-    check_kernels(load_model(folder, config, triton_ops, torch.bfloat16, device), 16, 1, 2)
+def test_the_self_check_allows_for_fp8_rounding(written, name, interpreted_ops, caplog):
+    small = {"max_num_seqs": 1, "max_num_batched_tokens": 2, "dtype": "bfloat16", "kernels": "triton"}
+    with caplog.at_level("INFO", "kimi_triton"):
+        start(written(name)[0], self_check=True, fp8_activations=True, kv_cache_dtype="fp8", **small)
+    assert "agree with their PyTorch twins" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,7 @@ def decode_kernel(
     ROWS: tl.constexpr = QUERIES * GROUP
     BLOCKS: tl.constexpr = (ROWS + M - 1) // M
     DTYPE: tl.constexpr = query.dtype.element_ty
+    STORED: tl.constexpr = cache.dtype.element_ty
     KEY_AXIS: tl.constexpr = 0 if SWAP else 1
     keys = tl.arange(0, N)
     all_work = tl.load(work_starts + requests)
@@ -102,7 +103,7 @@ def decode_kernel(
                 # Unused slots may hold NaN, which would survive a zero weight, so they are never loaded.
                 exists = keys < length - at
                 first = load_cached(cached, keys * ROW, exists, FIRST, FIRST_BLOCK, ROW - 8, DTYPE)
-                if MLA and cache.dtype.element_ty != DTYPE:
+                if MLA and STORED != DTYPE:
                     offsets_of_keys = keys * (ROW // (4 if DTYPE == tl.float32 else 2))
                     second = load_rows(typed(cached + SECOND_AT, DTYPE), offsets_of_keys, exists, SECOND, SECOND_BLOCK)
                 else:

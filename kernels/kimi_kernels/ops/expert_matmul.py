@@ -179,7 +179,8 @@ def _expert_tiles(target: Target, dtype: torch.dtype, m: int, rows: int, depth: 
     if target.is_ascend:
         return matrix_tiles(target, m, 64, 128)
     if dtype == torch.float32:
-        return matrix_tiles(target, m, 32, 32, stages=1)
+        # Left to choose, ptxas spills a word or two to stay under a round number of registers.
+        return matrix_tiles(target, m, 32, 32, stages=1, registers=255 if target.is_hopper else 0)
     if not target.is_hopper:
         return matrix_tiles(target, m, 64, 64, stages=2 if target.vendor == "amd" else 3, swap=True)
     if m >= 64:

@@ -63,7 +63,8 @@ def load_cached(
 ) -> tl.tensor:
     """As `load_rows`, in DTYPE. Rows of FP8 have their scale SCALE_AT bytes on."""
     rows = load_rows(base, offsets, live, WIDTH, BLOCK)
-    if base.dtype.element_ty != DTYPE:
+    STORED: tl.constexpr = base.dtype.element_ty  # Triton 3.2 compares two types rightly only if both are constants
+    if STORED != DTYPE:
         scales = typed(base + SCALE_AT + offsets, tl.float32)
         if live is None:
             scale = tl.load(scales)

@@ -28,7 +28,7 @@ from kimi_kernels.ops.blocks import (
     turn_pairs,
     wide,
 )
-from kimi_kernels.ops.fp8 import fp8_scale, from_fp8, to_fp8, typed
+from kimi_kernels.ops.fp8 import fp8_flag, fp8_scale, from_fp8, to_fp8, typed
 from kimi_kernels.target import Target
 from kimi_kernels.tiles import TilePolicy, Tiles, ceil_div, power_of_two, vector_tiles
 
@@ -215,10 +215,11 @@ def gqa_rope_cache_kernel(
 
 @TilePolicy
 def gqa_rope_cache_tiles(
-    target: Target, dtype: torch.dtype, *, tokens: int, heads: int, kv_heads: int, width: int
+    target: Target, dtype: torch.dtype, *, tokens: int, heads: int, kv_heads: int, width: int, fp8: int = 0
 ) -> Tiles:
     """One token, m heads at a time, in halves of n columns."""
-    return vector_tiles(target, width // 2, min(heads, 32))
+    tiles = vector_tiles(target, width // 2, min(heads, 32))
+    return replace(tiles, registers=128) if fp8 and target.is_hopper else tiles  # uncapped, ptxas spills at 64
 
 
 def gqa_rope_cache(
@@ -238,7 +239,7 @@ def gqa_rope_cache(
     row = require_cache(cache, CacheRow(width, width, qkv.dtype, is_latent=False))
     require_packed([width], query_norm=query_norm, key_norm=key_norm)
     out = qkv.new_empty(tokens, heads, width)
-    tiles = gqa_rope_cache_tiles(qkv, tokens=tokens, heads=heads, kv_heads=kv_heads, width=width)
+    tiles = gqa_rope_cache_tiles(qkv, tokens=tokens, heads=heads, kv_heads=kv_heads, width=width, **fp8_flag(cache))
     tiles.launch(gqa_rope_cache_kernel, tokens)(
         qkv, query_norm, key_norm, table, positions, cache, slots, out, tokens, eps, *leading_strides(qkv),
         heads, kv_heads, width, page_size, *row, tiles.m, min(tiles.m, power_of_two(kv_heads)), tiles.n,

@@ -65,7 +65,7 @@ def _gpu_tile(
     LAYOUT: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
     K: tl.constexpr, WHOLE: tl.constexpr, DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, K] weights. Integers with no scales are over 64 and fp4 is over 256, which `finish` undoes."""
+    """[rows, K] weights. fp4 is over 256, which `finish` undoes."""
     RUN: tl.constexpr = 32 if LAYOUT == "int4-gpu" or LAYOUT == "fp4-gpu" else 16
     N: tl.constexpr = rows.shape[0]
     if GROUP > 0:
@@ -93,6 +93,9 @@ def _gpu_tile(
         else:
             scale = scale * 64.0
         weights = tl.reshape(weights, (N, K // SPAN, SPAN)).to(scale.dtype) * scale[:, :, None]
+    else:
+        # `finish` could do this, but for sm_100 Triton 3.6 cannot take the joined tile straight into a matmul.
+        weights = tl.reshape(weights, (N, K)) * 64.0
     return tl.reshape(weights.to(DTYPE), (N, K))
 
 
@@ -188,6 +191,4 @@ def finish(
     factor = tl.load(factors + rows, mask=rows < row_limit, other=0.0)
     if LAYOUT == "fp4-gpu":
         factor *= 256.0
-    elif LAYOUT == "int4-gpu" or LAYOUT == "int8-gpu":
-        factor *= 64.0
     return total * tl.expand_dims(factor, 1 if SWAP else 0)

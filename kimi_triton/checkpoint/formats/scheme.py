@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -46,7 +46,7 @@ class Packed(NamedTuple):
 @dataclass(frozen=True)
 class Scheme(ABC):
     encoding: Encoding
-    unused = ()  # type: tuple[str, ...]  # parts that may be there, for quantising activations
+    unused: ClassVar[tuple[str, ...]] = ()  # parts that may be there, for quantising activations
 
     @abstractmethod
     def headers(self, matrix: Matrix) -> dict[str, Header]: ...
