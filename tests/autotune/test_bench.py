@@ -95,7 +95,7 @@ def test_a_layers_launches_include_the_vendors(triton_ops):
 @pytest.mark.parametrize(("heads", "verdict", "status"), [(8, "PASS", 0), (128, "FAIL", 1)])
 def test_the_counted_verdict_sets_the_exit_status(heads, verdict, status, tmp_path):
     """At 128 heads the cache is read twice."""
-    overrides = json.dumps({"text_config": {"num_attention_heads": heads, "num_key_value_heads": heads}})
+    overrides = json.dumps({"text_config": {"num_attention_heads": heads}})
     limits = ["--max-num-seqs", 1, "--max-num-batched-tokens", 1, "--json", tmp_path / "bench.json"]
     result = run_module(
         "kimi_autotune", "bench", KIMI, "--hf-overrides", overrides, "--op", "decode", "--device=cpu", *limits
