@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 EXIT_SECONDS = 5  # how long a child that is on its way out may take, before it is killed
 RESUME_SECONDS = 1  # for a child that was suspended along with this process to be heard again
+# Without these, glibc hands each layer's temporaries back to the system, and a CPU faults them in again.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 
 
 class EngineClient:
@@ -45,7 +47,9 @@ class EngineClient:
                 [sys.executable, "-P", "-m", "kimi_triton.engine.worker", str(child_end.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[child_end.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=KEEP_FREED_MEMORY
+                | os.environ
+                | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             )
         try:
             self.limits = self._start(settings)

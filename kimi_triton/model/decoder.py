@@ -114,7 +114,7 @@ class Decoder(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         """fp32 [tokens, vocabulary]."""
         group = self.groups.tensor
-        by_rank = group.concatenate(F.linear(hidden, self.lm_head.weight)).unflatten(0, (group.size, -1))
+        by_rank = group.concatenate(self.lm_head(hidden)).unflatten(0, (group.size, -1))
         return by_rank.transpose(0, 1).flatten(1)[:, : self.config.vocab_size].float()
 
 

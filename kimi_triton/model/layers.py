@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from kimi_kernels import Backend
 from kimi_triton.collectives import Groups
 
+LEAST_PACKED = 1 << 18  # weights; a smaller matrix costs more to call than to read
+FP32_ROUNDING = 2**-24
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -25,21 +28,25 @@ class Placement:
 
 
 class Weight(nn.Module):
-    """A parameter that its owner hands to a kernel or looks rows up in."""
+    """A parameter that its owner hands to a kernel, looks rows up in, or multiplies by."""
 
     def __init__(self, place: Placement, *shape: int) -> None:
         super().__init__()
         self.weight = place.parameter(*shape)
-
-
-class Linear(nn.Module):
-    def __init__(self, place: Placement, inputs: int, outputs: int, bias: bool = False) -> None:
-        super().__init__()
-        self.weight = place.parameter(outputs, inputs)
-        self.bias = place.parameter(outputs) if bias else None
+        self.bias: Tensor | None
+        self.register_parameter("bias", None)
+        self.packed: torch.ScriptObject | None = None  # see `pack_for_cpu`
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        if self.packed is None:
+            return F.linear(x, self.weight, self.bias)
+        return torch.ops.quantized.linear_dynamic_fp16(x, self.packed)
+
+
+class Linear(Weight):
+    def __init__(self, place: Placement, inputs: int, outputs: int, bias: bool = False) -> None:
+        super().__init__(place, outputs, inputs)
+        self.bias = place.parameter(outputs) if bias else None
 
 
 class FusedLinear(Linear):
@@ -74,3 +81,31 @@ class LayerNorm(nn.Module):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return (norm(x + residual), x + residual)."""
         return self.ops.layer_norm(x, self.weight, self.bias, self.eps, residual)
+
+
+def pack_for_cpu(model: nn.Module, most_bytes: int) -> int:
+    """Give a filled model's large fp32 matrices a 16-bit copy, if all fit, and return the bytes taken.
+
+    FBGEMM widens the copy in registers and works in fp32, so an x86 CPU decodes from half the bytes. Weights that
+    came from a 16-bit checkpoint lose less than one fp32 rounding; any others get no copy.
+    """
+    if torch.backends.quantized.engine not in ("x86", "fbgemm"):
+        return 0
+    head = getattr(model, "lm_head", None)
+    chosen = [
+        module
+        for module in model.modules()
+        if isinstance(module, Weight) and (isinstance(module, Linear) or module is head)
+        if module.weight.is_cpu
+        and module.weight.dtype == torch.float32
+        and module.weight.numel() >= LEAST_PACKED
+    ]
+    if sum(module.weight.nbytes for module in chosen) > 2 * most_bytes:
+        return 0
+    num_bytes = 0
+    for module in chosen:
+        weight = module.weight.data
+        if (weight - weight.half()).norm() <= FP32_ROUNDING * weight.norm():
+            module.packed = torch.ops.quantized.linear_prepack_fp16(weight, module.bias)
+            num_bytes += weight.nbytes // 2
+    return num_bytes

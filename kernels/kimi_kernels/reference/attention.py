@@ -10,11 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kimi_kernels.cache_rows import CacheRow
 from kimi_kernels.records import DecodePlan
+from kimi_kernels.reference.paged import MOST_SCORES, attend_paged, contexts_of
 from kimi_kernels.reference.rope import rotate_pairs
 
-MOST_SCORES = 1 << 25  # fp32 scores held at once; longer sequences are taken a few queries at a time
 MOST_PADDED_KEYS = 4096  # gathered at once for several decoding requests
 
 
@@ -91,9 +90,10 @@ def gqa_prefill(
     """Causal attention over the cache, for packed queries that are the last of each request's `lengths`."""
     width = query.shape[2]
     out = query.new_empty(query.shape)
-    for index, rows in enumerate(_spans(query_starts)):
-        one = slice(index, index + 1)
-        out[rows] = _attend_paged(query[None, rows], cache, page_table[one], lengths[one], scale, width)[0]
+    for context, rows in zip(
+        contexts_of(page_table, lengths, cache.shape[2]), _spans(query_starts), strict=True
+    ):
+        out[rows] = attend_paged(query[None, rows], cache, [context], scale, width)[0]
     return out
 
 
@@ -103,54 +103,17 @@ def _spans(starts: Tensor) -> list[slice]:
 
 def _decode(query: Tensor, cache: Tensor, plan: DecodePlan, scale: float, value_width: int) -> Tensor:
     """Neighbouring requests are taken together, as long as padding them to the longest costs little."""
-    by_request = query.unflatten(0, (len(plan.lengths), -1))
+    contexts = contexts_of(plan.page_table, plan.lengths, cache.shape[2])
+    by_request = query.unflatten(0, (len(contexts), -1))
     starts, longest = [0], 0
-    for index, length in enumerate(plan.lengths.tolist()):
+    for index, (length, _) in enumerate(contexts):
         longest = max(longest, length)
         if index > starts[-1] and (index + 1 - starts[-1]) * longest > MOST_PADDED_KEYS:
             starts.append(index)
             longest = length
     runs = (slice(*run) for run in pairwise([*starts, len(by_request)]))
-    outputs = [
-        _attend_paged(by_request[run], cache, plan.page_table[run], plan.lengths[run], scale, value_width)
-        for run in runs
-    ]
+    outputs = [attend_paged(by_request[run], cache, contexts[run], scale, value_width) for run in runs]
     return torch.cat(outputs).flatten(0, 1)
-
-
-def _cached_rows(cache: Tensor, page_table: Tensor, lengths: Tensor, row: CacheRow) -> Tensor:
-    """fp32 [requests, kv heads, longest, width]. A shorter request repeats its last row, never an unused slot."""
-    _, kv_heads, page_size, width = cache.shape
-    positions = torch.arange(max(1, int(lengths.max())), device=cache.device)
-    positions = torch.minimum(positions, lengths[:, None] - 1).clamp_(min=0)
-    pages = page_table.gather(1, positions // page_size) * (lengths[:, None] > 0)
-    heads = pages.long()[:, None] * kv_heads + torch.arange(kv_heads, device=cache.device)[:, None]
-    rows = heads * page_size + positions[:, None] % page_size
-    return row.decode(cache.view(-1, width).index_select(0, rows.flatten())).unflatten(0, rows.shape).float()
-
-
-def _attend_paged(
-    query: Tensor, cache: Tensor, page_table: Tensor, lengths: Tensor, scale: float, value_width: int
-) -> Tensor:
-    """Causal attention in fp32 for [requests, queries, heads, width], which are each request's last tokens."""
-    _, num_queries, heads, width = query.shape
-    is_latent = value_width < width
-    row = CacheRow(value_width, width - value_width if is_latent else width, query.dtype, is_latent)
-    cached = _cached_rows(cache, page_table, lengths, row)
-    # A GQA row is a key and then a value. An MLA row is all key, and begins with its value.
-    key, value = cached[..., :width], cached[..., :value_width] if is_latent else cached[..., width:]
-    num_visible = lengths[:, None] + torch.arange(1 - num_queries, 1, device=query.device)
-    grouped = (
-        (query.float() * scale).unflatten(2, (cached.shape[1], -1)).transpose(1, 2)
-    )  # [r, kv, q, group, w]
-    step = max(1, MOST_SCORES // (len(query) * heads * cached.shape[2]))
-    outputs = []
-    for rows, visible in zip(grouped.split(step, 2), num_visible.split(step, 1), strict=True):
-        hidden = torch.arange(cached.shape[2], device=query.device) >= visible[:, None, :, None, None]
-        scores = (rows.flatten(2, 3) @ key.mT).view(*rows.shape[:4], -1).masked_fill_(hidden, -torch.inf)
-        outputs.append((scores.softmax(-1).flatten(2, 3) @ value).view(*rows.shape[:4], -1))
-    out = torch.cat(outputs, 2).transpose(1, 2).flatten(2, 3)
-    return out.masked_fill_(num_visible[:, :, None, None] <= 0, 0.0).to(query.dtype)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool) -> tuple[Tensor, Tensor]:

@@ -23,7 +23,7 @@ def expert_layout(code: Code, device: torch.device, fp8_inputs: bool = False) ->
 def swiglu(gate_up: Tensor) -> Tensor:
     """silu(gate) * up in fp32, for [tokens, 2 * width] with the gate first."""
     gate, up = gate_up.float().chunk(2, dim=-1)
-    return (F.silu(gate) * up).to(gate_up.dtype)
+    return F.silu(gate).mul_(up).to(gate_up.dtype)
 
 
 def moe(

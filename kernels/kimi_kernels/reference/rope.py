@@ -4,6 +4,8 @@ A rotary table is fp32 [positions, 2, width / 2]: each position's cosines, then 
 decides between plain RoPE, YaRN and the vision tower's 2-D form.
 """
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
@@ -71,9 +73,11 @@ def gqa_rope_cache(
     if query_norm is not None and key_norm is not None:
         weight = torch.cat((query_norm.expand(heads, -1), key_norm.expand(kv_heads, -1)))
         both = torch.nn.functional.rms_norm(both, query_norm.shape, eps=eps) * weight
-    cos, sin = table[positions][:, None].unbind(2)
+    cos, sin = table.index_select(0, positions).chunk(2, dim=1)
     low, high = both.chunk(2, dim=-1)
-    turned = torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1).to(qkv.dtype)
+    turned = torch.cat(
+        ((low * cos).addcmul_(high, sin, value=-1), (high * cos).addcmul_(low, sin)), dim=-1
+    ).to(qkv.dtype)
     rows = torch.cat((turned[:, heads:], qkv[:, heads + kv_heads :]), dim=-1)
     row = CacheRow(qkv.shape[2], qkv.shape[2], qkv.dtype, is_latent=False)
     _write_cache(cache, slots, row.encode(rows, cache.dtype))
@@ -81,7 +85,15 @@ def gqa_rope_cache(
 
 
 def _write_cache(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
-    live = slots >= 0
-    if not live.all():
-        slots, rows = slots[live], rows[live]
-    cache[slots // cache.shape[2], :, slots % cache.shape[2]] = rows
+    live, pages, offsets = _split_slots(tuple(slots.tolist()), cache.shape[2], slots.device)
+    cache[pages, :, offsets] = rows if len(live) == len(rows) else rows[live]
+
+
+@lru_cache(maxsize=1)  # every layer of a step asks the same
+def _split_slots(
+    slots: tuple[int, ...], page_size: int, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The tokens that are cached, and each one's page and offset."""
+    numbers = torch.tensor(slots, dtype=torch.int64, device=device)
+    live = (numbers >= 0).nonzero()[:, 0]
+    return live, numbers[live] // page_size, numbers[live] % page_size

@@ -26,6 +26,7 @@ from kimi_triton.engine.scheduling.speculation import read_speculation
 from kimi_triton.errors import StartupError
 from kimi_triton.model import Model
 from kimi_triton.model.draft import Draft
+from kimi_triton.model.layers import pack_for_cpu
 from kimi_triton.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -81,6 +82,10 @@ def start_runner(settings: Settings, config: ModelConfig, world: World | None = 
     )
     if draft:
         draft.borrow_from(model)
+    if num_bytes := pack_for_cpu(model, (free_bytes - model.num_bytes) // (4 * config.split.size)):
+        logger.info(
+            "16-bit copies of the dense weights, which this CPU reads faster, take %.2f GiB.", num_bytes / GIB
+        )
     least(0)  # ranks finish loading at different times, and a collective would not wait that long
 
     sampler = Sampler(ops, sizes.num_rows, config.vocab_size, device)
