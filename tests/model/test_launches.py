@@ -93,4 +93,4 @@ def test_a_rank_runs_on_the_meta_device(config, tmp_path):
     step(load_model(tmp_path, shard, recorder, torch.bfloat16, "cpu", "dummy"))
     replay = MetaReplay(recorder.results)
     logits = step(Model(shard, replay, torch.bfloat16, "meta"))
-    assert (logits.shape, logits.dtype, replay.results) == ((4, 256), torch.float32, [])
+    assert (logits.shape, logits.dtype, replay.results) == ((4, 512), torch.float32, [])

@@ -1,6 +1,6 @@
 """Gives a step's tokens to its requests, and finishes those that end with them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -23,17 +23,18 @@ def record(scheduler: Scheduler, step: Step, results: Mapping[str, np.ndarray]) 
     token_ids = results["token_ids"].tolist() if step.sampled else []
     drafts = results["drafts"].tolist() if "drafts" in results else None
     num_verified = len(step.decodes) if step.width > 1 else 0
-    end = num_generated = 0
+    extra_draws, has_scores, num_generated = num_verified * (step.width - 1), "logprobs" in results, 0
     for index, request in enumerate(step.sampled):
-        first, end = end, end + (step.width if index < num_verified else 1)
         if request.finished:
             continue
-        drawn = token_ids[first:end]
         if index < num_verified:
-            drawn = _verified(scheduler, request, drawn)
-        delta = _extend(request, drawn)
+            first = index * step.width
+            delta = _extend(request, _verified(scheduler, request, token_ids[first : first + step.width]))
+        else:
+            first = index + extra_draws
+            delta = _extend(request, (token_ids[first],))
         num_generated += len(delta.token_ids)
-        if (count := request.params.logprobs) is not None:
+        if has_scores and (count := request.params.logprobs) is not None:
             delta.logprobs = _scores(results, "", first, first + len(delta.token_ids), count)
         if delta.finish_reason:
             scheduler.finish(request, trusted=delta.finish_reason != "error")
@@ -62,7 +63,7 @@ def _verified(scheduler: Scheduler, request: Request, drawn: list[int]) -> list[
     return drawn[: accepted + 1]
 
 
-def _extend(request: Request, drawn: list[int]) -> Delta:
+def _extend(request: Request, drawn: Sequence[int]) -> Delta:
     known, before = request.token_ids, len(request.token_ids)
     reason: Literal["stop", "length", "error"] | None = None
     error, invalid = None, False
