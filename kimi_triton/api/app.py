@@ -127,9 +127,8 @@ class _Endpoint:
     def _parse(self, raw: bytearray) -> tuple[Body, bool]:
         given = parse_body(raw)
         raw.clear()  # it may be large, and the reply may take minutes
-        return self.route.body.parse(given), holds_type(
-            [given.get("messages"), given.get("input")], _MEDIA_TYPES
-        )
+        body = self.route.body.parse(given)
+        return body, holds_type([given.get("messages"), given.get("input")], _MEDIA_TYPES)
 
     def _call_route(self, body: Body) -> Writer | Response:
         self.service.require_model(body.model)

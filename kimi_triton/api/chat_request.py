@@ -34,6 +34,7 @@ _FUNCTION = _object(
     ["name"], name=_TEXT, description=_TEXT, parameters=_object([]), strict={"type": "boolean"}
 )
 _TOOL = _object(["type", "function"], type={"const": "function"}, function=_FUNCTION)
+_TOOL_CHOICE = {"anyOf": [{"enum": ["auto", "none", "required"]}, _TOOL]}
 _FORMAT = _object(
     ["type"],
     type={"enum": ["text", "json_object", "json_schema"]},
@@ -78,9 +79,7 @@ class ChatCompletionBody(ChoicesBody, Conversation):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tool_choice: Annotated[
-        Any, WithJsonSchema({"anyOf": [{"enum": ["auto", "none", "required"]}, _TOOL]})
-    ] = None
+    tool_choice: Annotated[Any, WithJsonSchema(_TOOL_CHOICE)] = None
     parallel_tool_calls: bool = True
     response_format: Annotated[dict[str, Any], WithJsonSchema(_FORMAT)] | None = None
 

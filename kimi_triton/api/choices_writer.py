@@ -22,11 +22,8 @@ class ChoicesWriter(Writer):
 
     def __init__(self, reply: Reply, body: ChoicesBody, tokenizer: Tokenizer) -> None:
         super().__init__(reply, body.stream)
-        self._options, self._prompt_top, self._tokenizer = (
-            body.stream_options,
-            body.prompt_logprobs,
-            tokenizer,
-        )
+        self._options, self._prompt_top = body.stream_options, body.prompt_logprobs
+        self._tokenizer = tokenizer
         self._header = {
             "id": new_id(self.ID_PREFIX),
             "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,

@@ -1,6 +1,5 @@
 """/v1/completions: a prompt continued as it is, with no template."""
 
-import codecs
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar
@@ -16,6 +15,7 @@ from kimi_triton.prompt import Tokenizer
 from kimi_triton.records.messages import Prompt, TokenLogprobs
 from kimi_triton.records.params import MAX_LOGPROBS
 from kimi_triton.reply import ReplyText
+from kimi_triton.reply.text import utf8_decoder
 
 _ONE_PROMPT = {"type": ["string", "array"], "items": {"type": "integer", "minimum": 0}}
 _PROMPTS = {"anyOf": [_ONE_PROMPT, {"type": "array", "items": _ONE_PROMPT}]}
@@ -46,15 +46,12 @@ def complete(service: Service, body: CompletionBody) -> "CompletionWriter":
     params = body.sampling(
         max_tokens=body.max_tokens or 1, logprobs=body.logprobs, prompt_logprobs=max(tops, default=None)
     )
-    service.check_count(len(body.prompts()) * body.n)
-    prompts = [
-        Prompt(
-            service.encode(each, body.add_special_tokens) if isinstance(each, str) else each,
-            (),
-            body.cache_salt,
-        )
-        for each in body.prompts()
-    ]
+    given = body.prompts()
+    service.check_count(len(given) * body.n)
+    encoded = (
+        service.encode(each, body.add_special_tokens) if isinstance(each, str) else each for each in given
+    )
+    prompts = [Prompt(token_ids, cache_salt=body.cache_salt) for token_ids in encoded]
     return CompletionWriter(service.prepare_text(prompts, params), body, service.renderer.tokenizer)
 
 
@@ -63,7 +60,7 @@ class _Offsets:
 
     def __init__(self) -> None:
         self.position = 0
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._utf8 = utf8_decoder()
 
     def take(self, raw: bytes) -> int:
         start = self.position

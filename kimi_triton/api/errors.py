@@ -15,9 +15,8 @@ class ApiError(Exception):
 
     @staticmethod
     def from_refusal(error: RequestError) -> "ApiError":
-        if isinstance(
-            error, PromptTooLongError
-        ):  # agents look for this phrase or this code, and then compact
+        if isinstance(error, PromptTooLongError):
+            # Agents look for this phrase or this code, and then compact.
             return ApiError(400, f"The prompt is too long: {error}", error.param, "context_length_exceeded")
         return ApiError(400, str(error), error.param)
 
@@ -26,7 +25,6 @@ class ApiError(Exception):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
     def anthropic_body(self) -> dict[str, Any]:
-        kind = (
-            _ANTHROPIC_KINDS.get(self.status, "invalid_request_error") if self.status < 500 else "api_error"
-        )
+        otherwise = "invalid_request_error" if self.status < 500 else "api_error"
+        kind = _ANTHROPIC_KINDS.get(self.status, otherwise)
         return {"type": "error", "error": {"type": kind, "message": str(self)}}

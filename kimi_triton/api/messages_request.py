@@ -188,9 +188,8 @@ class ContextManagement(Fields):
 class ShownThinking(Thinking):
     LABELS = frozenset({"block_binding"})  # no block here is bound to its conversation
 
-    display: Literal["summarized", "omitted", "updates", "titles"] | None = (
-        None  # all but one give it in full
-    )
+    # Any but "omitted" gives the reasoning in full.
+    display: Literal["summarized", "omitted", "updates", "titles"] | None = None
 
 
 class CountTokensBody(Templated, Sampling):

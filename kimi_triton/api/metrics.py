@@ -49,12 +49,11 @@ class Metrics(Collector):
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
         names = list(self._labels)
-        self.histograms = {
-            name: Histogram(f"vllm:{name}", text, names, buckets=buckets, registry=self._registry).labels(
-                **self._labels
-            )
+        unlabelled = {
+            name: Histogram(f"vllm:{name}", text, names, buckets=buckets, registry=self._registry)
             for name, (buckets, text) in _HISTOGRAMS.items()
         }
+        self.histograms = {name: each.labels(**self._labels) for name, each in unlabelled.items()}
         ended = Counter(
             "vllm:request_success",
             "Replies, by how they ended.",

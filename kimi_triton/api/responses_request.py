@@ -252,15 +252,12 @@ class ResponsesBody(Templated, Sampling):
     def _functions(self) -> Iterator[dict[str, Any]]:
         previous = None
         for namespace, tool in self.callables():
-            function = {
-                "name": function_name(namespace.name if namespace else None, tool.name)
-            } | tool.function()
-            if (
-                namespace and namespace is not previous and namespace.description
-            ):  # said once, on its first tool
-                function["description"] = (
-                    f"{namespace.description}\n{function.get('description', '')}".rstrip()
-                )
+            name = function_name(namespace.name if namespace else None, tool.name)
+            function = {"name": name} | tool.function()
+            # A namespace is described once, on its first tool.
+            if namespace and namespace is not previous and namespace.description:
+                own = function.get("description", "")
+                function["description"] = f"{namespace.description}\n{own}".rstrip()
             previous = namespace
             yield {"type": "function", "function": function}
 
@@ -282,9 +279,8 @@ def _chat(items: list[Item]) -> list[dict[str, Any]]:
         turn = messages[-1] if messages else {}
         is_new_thought = isinstance(item, ReasoningItem) and not turn.get("tool_calls")
         if turn.get("role") != "assistant" or (is_new_thought and turn["content"]):
-            messages.append(
-                turn := {"role": "assistant", "content": [], "reasoning_content": "", "tool_calls": []}
-            )
+            turn = {"role": "assistant", "content": [], "reasoning_content": "", "tool_calls": []}
+            messages.append(turn)
         if isinstance(item, ReasoningItem):
             turn["reasoning_content"] += item.text()
         elif isinstance(item, CallItem):

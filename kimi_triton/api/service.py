@@ -134,7 +134,7 @@ class Service:
                 f"since this model's maximum context length is {limit} tokens, {reply}."
             )
             raise PromptTooLongError(message, "prompt")
-        self.engine.check(prompt, replace(params, n=1))
+        self.engine.limits.check(prompt, replace(params, n=1))
 
 
 def check_text_size(value: Any, name: str) -> None:

@@ -48,11 +48,10 @@ class Writer(ABC):
             async with aclosing(events):
                 yield self.begin()
                 async for event in events:
-                    yield (
-                        await asyncio.to_thread(self.write, event)
-                        if self.takes_long(event)
-                        else self.write(event)
-                    )
+                    if self.takes_long(event):
+                        yield await asyncio.to_thread(self.write, event)
+                    else:
+                        yield self.write(event)
         except ApiError as error:  # the status is already sent
             yield self.fail(error)
         else:

@@ -63,10 +63,6 @@ class EngineClient:
             thread.start()
 
     @property
-    def healthy(self) -> bool:
-        return self._failure is None
-
-    @property
     def failure(self) -> str | None:
         """Why the engine has stopped, once it has."""
         return self._failure
@@ -74,10 +70,6 @@ class EngineClient:
     @property
     def pid(self) -> int:
         return self._process.pid
-
-    def check(self, prompt: Prompt, params: SamplingParams) -> None:
-        """Raise `RequestError` for a request that the engine would refuse. Slow for a long prompt."""
-        self.limits.check(prompt, params)
 
     async def generate(self, prompt: Prompt, params: SamplingParams) -> AsyncGenerator[Delta, None]:
         """Yield a request's deltas. Closing or cancelling the generator aborts the request."""

@@ -44,9 +44,8 @@ class LatentAttention(nn.Module):
         if batch.decodes is not None:
             key_up, value_up = self._key_and_value(self.kv_b_proj.weight, dim=0)
             absorbed = self.ops.mla_absorb_query(query[:first], key_up, rotary, batch.positions[:first])
-            outputs += [
-                self.ops.mla_decode(absorbed, cache, batch.decodes, self.config.softmax_scale, value_up)
-            ]
+            scale = self.config.softmax_scale
+            outputs += [self.ops.mla_decode(absorbed, cache, batch.decodes, scale, value_up)]
         if batch.prefills is not None:
             self.ops.rotate_pairs(query[first:, :, self.config.nope_width :], rotary, batch.positions[first:])
             outputs += [self._prefill(query[first:], rows[first:], cache, batch.prefills)]
@@ -79,9 +78,8 @@ class LatentAttention(nn.Module):
 
         out, lse = attend(rows, prefills.query_starts, causal=True)
         for chunk in prefills.prefix_chunks:
-            cached = cache_row(self.config, rows.dtype).decode(
-                cache.flatten(0, 2).index_select(0, chunk.slots)
-            )
+            stored = cache.flatten(0, 2).index_select(0, chunk.slots)
+            cached = cache_row(self.config, rows.dtype).decode(stored)
             out, lse = self.ops.merge_attention(out, lse, *attend(cached, chunk.key_starts, causal=False))
         return out
 

@@ -154,7 +154,8 @@ class Model(Decoder):
         Any stage but the last returns the residual stream instead, which the next takes as `stream`.
         """
         ranks = self.exchange(batch)
-        x, residual = ranks.reduce(self.embed(batch)) if stream is None else stream, None
+        x = ranks.reduce(self.embed(batch)) if stream is None else stream
+        residual: Tensor | None = None
 
         def summed() -> Tensor:
             return x if residual is None else x + residual

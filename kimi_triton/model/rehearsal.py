@@ -45,9 +45,8 @@ def made_up_step(
 
     `decodes` are context lengths, of which `width` tokens are new, and `prefills` are (cached, new) token counts.
     """
-    spans = [(length - width, length) for length in decodes] + [
-        (cached, cached + new) for cached, new in prefills
-    ]
+    spans = [(length - width, length) for length in decodes]
+    spans += [(cached, cached + new) for cached, new in prefills]
     counts = [-(-end // page_size) for _, end in spans]
     random = np.random.default_rng(0)
     table = np.zeros((len(spans), max(counts)), np.int32)
@@ -55,9 +54,8 @@ def made_up_step(
 
     def ints(values: Sequence[int] | np.ndarray) -> Tensor:
         # A meta model's indices keep their values, for whoever counts what a launch would read.
-        return torch.from_numpy(np.array(values, np.int32)).to(
-            "cpu" if model.device.type == "meta" else model.device
-        )
+        device = "cpu" if model.device.type == "meta" else model.device
+        return torch.from_numpy(np.array(values, np.int32)).to(device)
 
     def slots(request: int, start: int, end: int) -> np.ndarray:
         pages, offsets = np.divmod(np.arange(start, end), page_size)

@@ -84,9 +84,8 @@ class ReplyParser:
             self._read(marker, True)
         else:
             self._read(self._utf8.decode(self._tokenizer.token_bytes(token_id)), False)
-        self.num_reasoning_tokens += self._thinking is Thinking.UNDER_WAY or (
-            was_thinking and marker == CLOSE
-        )
+        if self._thinking is Thinking.UNDER_WAY or (was_thinking and marker == CLOSE):
+            self.num_reasoning_tokens += 1
         return self._take()
 
     def flush(self, engine_reason: str | None = None) -> ReplyText:
@@ -132,6 +131,8 @@ class ReplyParser:
         is_thinking = self._thinking is Thinking.UNDER_WAY
         # Kimi often calls without closing its reasoning. Qwen3 does not, but often names its markers there.
         calling = self._calling if self._is_kimi or not is_thinking else None
+        ends_section = marker == SECTION_END and self._has_section
+        ends_calls = ends_section or (marker in (SECTION_END, CLOSE) and self._num_calls > 0)
         if marker == CLOSE and is_thinking:
             self._end_prose(drop_frame=not self._is_kimi)
             self._thinking = Thinking.OVER
@@ -144,9 +145,7 @@ class ReplyParser:
         elif calling and marker == SECTION_BEGIN:
             self._has_section = True
             self._write_prose(marker)  # held as a frame, and given out only if no call follows
-        elif (marker == SECTION_END and self._has_section) or (
-            marker in (SECTION_END, CLOSE) and self._num_calls
-        ):
+        elif ends_calls:
             self._end_prose(drop_frame=True)
         elif not self._is_special(marker):
             self._write_prose(marker)

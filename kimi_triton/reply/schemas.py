@@ -74,10 +74,8 @@ class SchemaRules:
         except (ValueError, TypeError, RecursionError) as error:
             raise RequestError(f"{where} is not valid JSON: {str(error).rstrip('.')}.", where) from None
 
-        definitions, num_references = (
-            [schema[key] for key in _DEFINITIONS if key in schema],
-            text.count('"$ref"'),
-        )
+        definitions = [schema[key] for key in _DEFINITIONS if key in schema]
+        num_references = text.count('"$ref"')
         num_copied = num_references * _measure(definitions)[0]
         is_cheap = (
             num_copied <= self._room_for_copies
@@ -148,9 +146,8 @@ def _rules_or_fault(text: str, strict: bool, any_order: bool) -> Rules | str:
     definitions = {key: schema.pop(key) for key in _DEFINITIONS if key in schema}
     schema.pop("$schema", None)
     in_parts = _Writer(options, definitions).write_parts(schema)
-    return (
-        whole if _find_fault(in_parts) else in_parts
-    )  # a part can fail alone, as one that nothing satisfies
+    # A part can fail alone, as one that nothing satisfies.
+    return whole if _find_fault(in_parts) else in_parts
 
 
 def _find_fault(rules: Rules) -> str:
@@ -199,9 +196,8 @@ class _Writer:
 
     def _object(self, schema: Mapping[str, Any]) -> str:
         properties, required = schema["properties"], set(schema.get("required", ()))
-        names = sorted(
-            properties, key=lambda name: name not in required
-        )  # the required keys get the low bits
+        # The required keys get the low bits.
+        names = sorted(properties, key=lambda name: name not in required)
         keys = [literal(json.dumps(name, ensure_ascii=False)) for name in names]
         members = [
             f"{key} COLON {self._value(properties[name])}" for key, name in zip(keys, names, strict=True)

@@ -58,10 +58,10 @@ def test_concurrent_streams_equal_the_engine_in_process(client, settings):
 def test_a_bad_request_is_refused_on_either_side(client):
     assert client.limits.max_model_len == 65536
     with pytest.raises(RequestError, match="token id 512"):
-        client.check(Prompt([512]), SHORT)
+        client.limits.check(Prompt([512]), SHORT)
     (refusal,) = run(collect(client.generate(Prompt([]), SHORT)))
     assert refusal.invalid and "empty" in refusal.error
-    assert client.healthy
+    assert client.failure is None
 
 
 @pytest.mark.parametrize("how", ["close", "cancel"])
@@ -95,7 +95,7 @@ def test_a_dead_engine_fails_running_waiting_and_later_requests(settings, caplog
         assert "with torch kernels" in caplog.text
         ends = [(deltas[-1].finish_reason, deltas[-1].error) for deltas in run(main(client))]
         assert ends == [("error", "The engine was killed by signal 9.")] * 4
-        assert not client.healthy
+        assert client.failure
 
 
 def test_an_engine_that_stops_advancing_is_ended_and_an_idle_one_is_not(settings):
@@ -108,7 +108,7 @@ def test_an_engine_that_stops_advancing_is_ended_and_an_idle_one_is_not(settings
 
     with contextlib.closing(EngineClient(dataclasses.replace(settings, step_timeout=2))) as client:
         assert "finished no step in 2 seconds" in run(main(client)).error
-        assert not client.healthy
+        assert client.failure
     with pytest.raises(ProcessLookupError):
         os.kill(client.pid, 0)
 

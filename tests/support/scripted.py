@@ -22,7 +22,6 @@ class ScriptedEngine:
 
     def __init__(self, tokenizer, limits):
         self.tokenizer, self.limits, self.stats = tokenizer, limits, Stats()
-        self.check = limits.check
         self.num_open = 0
         self.recite("")
 

@@ -10,7 +10,7 @@ from kimi_triton.device import Download
 from kimi_triton.engine.ranks.followers import Followers, OnFailure
 from kimi_triton.engine.running.runner import Forward
 from kimi_triton.engine.running.startup import start_runner
-from kimi_triton.engine.scheduling.batching import MEDIA_PREFIX
+from kimi_triton.engine.scheduling.batching import without_media
 from kimi_triton.engine.scheduling.results import Arrays
 from kimi_triton.errors import StartupError
 from kimi_triton.settings import Settings
@@ -61,10 +61,7 @@ class Ranks:
             for replica, arrays in enumerate(inputs):
                 first, end = split.rank_of(replica, 0, 0), split.rank_of(replica + 1, 0, 0)
                 world.send(arrays, range(first, first + split.tensor))
-                without_pixels = {
-                    name: each for name, each in arrays.items() if not name.startswith(MEDIA_PREFIX)
-                }
-                world.send(without_pixels, range(first + split.tensor, end))
+                world.send(without_media(arrays), range(first + split.tensor, end))
         self._forward = self.runner.forward(inputs[0])
 
     def sample(self, rules: list[Arrays]) -> None:

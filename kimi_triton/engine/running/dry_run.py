@@ -56,9 +56,8 @@ def print_plan(settings: Settings, device_bytes: int | None) -> None:
 
     allowance = f"{WORKSPACE_ALLOWANCE / GIB:g} GiB for the largest step, the graphs and the driver"
     if not all(spare):
-        least = (
-            max(plan.weight_bytes for plan in plans) + WORKSPACE_ALLOWANCE
-        ) / settings.gpu_memory_utilization
+        heaviest = max(plan.weight_bytes for plan in plans)
+        least = (heaviest + WORKSPACE_ALLOWANCE) / settings.gpu_memory_utilization
         raise StartupError(f"A device needs over {least / GIB:.1f} GiB for this split, allowing {allowance}.")
     pages = (
         count_pages(settings, sizes, plan.page_bytes, free, "accelerator")

@@ -60,9 +60,8 @@ class DecodeGraphs:
             self._replays[count, width] = record(self._work(arrays, width))
             if self._drafter:
                 self._draft_replays[count, width] = record(self._draft_work(self._drafter, arrays, width))
-        self._check(
-            next((each for each in sizes.graph_sizes if each > CHECKED_REQUESTS), sizes.graph_sizes[-1])
-        )
+        with_padding = (count for count in sizes.graph_sizes if count > CHECKED_REQUESTS)
+        self._check(next(with_padding, sizes.graph_sizes[-1]))
 
     def drop(self) -> None:
         torch.get_device_module(self._model.device).synchronize(self._model.device)
@@ -111,9 +110,8 @@ class DecodeGraphs:
         arrays["slots"][:live] = rows * sizes.page_size + rows
         arrays["decode_lengths"][:live] = rows + 1
         arrays["num_live"][0] = live
-        self._tables.pages[:live, 0] = self._tables.last_tokens[:live] = torch.arange(
-            live, device=self._model.device
-        )
+        device_rows = torch.arange(live, device=self._model.device)
+        self._tables.pages[:live, 0] = self._tables.last_tokens[:live] = device_rows
         for cache in self._caches:
             cache[:live].zero_()
 

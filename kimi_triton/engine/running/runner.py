@@ -11,7 +11,7 @@ from kimi_triton.engine.running.encoder import Encoder
 from kimi_triton.engine.running.graphs import DecodeGraphs
 from kimi_triton.engine.running.inputs import RequestTables
 from kimi_triton.engine.running.sampler import Sampler, score
-from kimi_triton.engine.scheduling.batching import MEDIA_PREFIX, unpack_media
+from kimi_triton.engine.scheduling.batching import unpack_media, without_media
 from kimi_triton.engine.scheduling.results import Arrays
 from kimi_triton.engine.scheduling.sizes import Sizes
 from kimi_triton.model import Model
@@ -49,9 +49,7 @@ class Runner:
         """Launch the model on `BatchBuilder`'s arrays. An earlier stage passes its result on, and returns None."""
         model = self.model
         make_current(model.device)  # any thread may be the caller
-        tensors = self._upload_step(
-            {name: each for name, each in arrays.items() if not name.startswith(MEDIA_PREFIX)}
-        )
+        tensors = self._upload_step(without_media(arrays))
         self._tables.add_pages(tensors)
         if self._graphs and self._graphs.holds(arrays):
             batch, hidden = self._graphs.run(arrays)

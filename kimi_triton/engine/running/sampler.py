@@ -37,9 +37,8 @@ class Sampler:
         if (temperatures := rules.get("temperature")) is not None:
             weights = ((logits - peaks[:, None]) / temperatures.clamp_min(TINY)[:, None]).exp_()
             if "top_k" in rules:
-                weights *= (
-                    weights >= self._ops.sampling_cutoff(weights, rules["top_k"], rules["top_p"])[:, None]
-                )
+                cutoffs = self._ops.sampling_cutoff(weights, rules["top_k"], rules["top_p"])
+                weights *= weights >= cutoffs[:, None]
             if "min_p" in rules:
                 weights *= weights >= rules["min_p"][:, None]  # the likeliest token weighs 1
             drawn = draw(weights, rules["seed"], rules["position"])
@@ -54,9 +53,8 @@ class Sampler:
             factors = rules["repetition_penalty"][:, None]
             own = torch.where(counts > 0, torch.where(own > 0, own / factors, own * factors), own)
             uses = counts // REPLY_MARK
-            own -= (
-                rules["presence_penalty"][:, None] * (uses > 0) + rules["frequency_penalty"][:, None] * uses
-            )
+            presence, frequency = rules["presence_penalty"][:, None], rules["frequency_penalty"][:, None]
+            own -= presence * (uses > 0) + frequency * uses
             logits[draws] = own
         if (draws := rules.get("masked_draws")) is not None:
             bits = (rules["masks"].view(len(draws), -1, 1) & self._bits).flatten(1)[:, : logits.shape[1]]

@@ -49,15 +49,9 @@ def read_config(settings: Settings, rank: int = 0) -> ModelConfig:
 
 def start_runner(settings: Settings, config: ModelConfig, world: World | None = None) -> Runner:
     """With a `world`, every rank must call this."""
+    if world:
+        _require_same_settings(settings, world)
     least = world.least if world else int
-    shared = {name: value for name, value in asdict(settings).items() if name not in MACHINE_SETTINGS}
-    digest = int.from_bytes(
-        hashlib.sha256(json.dumps(shared, sort_keys=True, default=str).encode()).digest()[:7]
-    )
-    if least(digest) != -least(-digest):
-        raise StartupError(
-            "The ranks were started with different settings; only the model's path may differ."
-        )
 
     device = select_device(settings.device, world.local_rank if world else None)
     ops, dtype = _choose_kernels_and_type(settings, config, device)
@@ -100,6 +94,16 @@ def start_runner(settings: Settings, config: ModelConfig, world: World | None = 
     runner = Runner(model, sampler, _with_cache(sizes, num_pages, page_bytes), draft)
     least(0)
     return runner
+
+
+def _require_same_settings(settings: Settings, world: World) -> None:
+    shared = {name: value for name, value in asdict(settings).items() if name not in MACHINE_SETTINGS}
+    text = json.dumps(shared, sort_keys=True, default=str)
+    digest = int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])  # an int64 holds it, and its negative
+    if world.least(digest) != -world.least(-digest):
+        raise StartupError(
+            "The ranks were started with different settings; only the model's path may differ."
+        )
 
 
 def _choose_kernels_and_type(

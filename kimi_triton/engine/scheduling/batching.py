@@ -44,6 +44,10 @@ def _pack_media(work: MediaWork) -> Arrays:
     return {MEDIA_PREFIX + name: each for name, each in arrays.items()}
 
 
+def without_media(arrays: Arrays) -> Arrays:
+    return {name: each for name, each in arrays.items() if not name.startswith(MEDIA_PREFIX)}
+
+
 def unpack_media(arrays: Arrays) -> MediaWork:
     parts: dict[int, Arrays] = defaultdict(dict)
     for key, each in arrays.items():

@@ -23,11 +23,8 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _COMPILE_THREADS = 4  # several, so that a small grammar does not queue behind a huge one
-_ENDS_THINKING = (
-    CLOSE,
-    "<|tool_calls_section_begin|>",
-    "<|tool_call_begin|>",
-)  # Kimi may call without closing
+# Kimi may call without closing its reasoning.
+_ENDS_THINKING = (CLOSE, "<|tool_calls_section_begin|>", "<|tool_call_begin|>")
 
 
 @dataclass(frozen=True)

@@ -29,11 +29,8 @@ _RULES = np.dtype(
     ],
     align=True,
 )
-_SPARSE_TYPES = {
-    "bias_values": np.float32,
-    "count_marks": np.int32,
-    "masks": np.int32,
-}  # the rest are indices
+# Any other list of adjustments holds indices.
+_SPARSE_TYPES = {"bias_values": np.float32, "count_marks": np.int32, "masks": np.int32}
 
 
 class DrawBuilder:
@@ -122,9 +119,8 @@ class DrawBuilder:
         lists["count_places"] += [base + token_id for token_id in new]
         lists["count_marks"] += [REPLY_MARK] * len(new)
         request.num_counted += len(new)
-        for offset, draw in enumerate(
-            draws
-        ):  # drafts count only for the draws after them, and only this once
+        # Drafts count only for the draws after them, and only this once.
+        for offset, draw in enumerate(draws):
             first = len(lists["penalised_draws"]) * self._vocab_size
             lists["draft_places"] += [first + token_id for token_id in drafts[:offset]]
             lists["penalised_draws"].append(draw)

@@ -75,10 +75,8 @@ def plan_sizes(settings: Settings, config: ModelConfig) -> Sizes:
 def graph_sizes(settings: Settings, num_rows: int, device_type: str, kernels: str) -> tuple[int, ...]:
     """A CPU has no graphs, but it pads to sizes that are asked for, and so runs the same path."""
     options = dict(settings.compilation_config or {})
-    asked, most = (
-        options.pop("cudagraph_capture_sizes", None),
-        options.pop("max_cudagraph_capture_size", None),
-    )
+    asked = options.pop("cudagraph_capture_sizes", None)
+    most = options.pop("max_cudagraph_capture_size", None)
     mode = str(options.pop("cudagraph_mode", "")).upper()
     if options:
         logger.info("--compilation-config needs no %s here.", ", ".join(options))
@@ -89,6 +87,5 @@ def graph_sizes(settings: Settings, num_rows: int, device_type: str, kernels: st
     can_capture = asked is not None if device_type == "cpu" else kernels == "triton"  # twins read on the host
     if settings.enforce_eager or mode == "NONE" or not can_capture:
         return ()
-    return tuple(
-        sorted({min(size, num_rows, most or size) for size in (GRAPH_SIZES if asked is None else asked)})
-    )
+    wanted = GRAPH_SIZES if asked is None else asked
+    return tuple(sorted({min(size, num_rows, most or size) for size in wanted}))
