@@ -7,6 +7,7 @@ from kimi_triton.config.reading import MLA_TYPES, read_gqa, read_mla
 from kimi_triton.config.section import Section
 from kimi_triton.config.shapes import ModelConfig
 from kimi_triton.config.split import Split
+from kimi_triton.errors import StartupError
 
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 # Variants of EAGLE that trainers offer, each with the one value that is served.
@@ -39,6 +40,10 @@ class DraftConfig:
 
 def read_draft(root: Section, target: ModelConfig) -> DraftConfig:
     """`root` is the draft's config.json. Trainers put EAGLE's own keys at its top or under `eagle_config`."""
+    if target.quantization and target.quantization.is_rotated:
+        raise StartupError(
+            "QuaRot has rotated the target model's hidden states, which a draft reads; ngram needs none."
+        )
     eagle = root.section("eagle_config")
 
     def owner(key: str) -> Section:

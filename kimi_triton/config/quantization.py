@@ -42,6 +42,7 @@ class Quantization:
     method: Literal["compressed-tensors", "fp8", "modelopt", "modelslim"]
     encodings: tuple[Encoding, ...]  # every one that is declared
     experts: Mapping[int, Encoding] = field(hash=False)  # of routed experts, by layer; absent if unquantised
+    is_rotated: bool = False  # the weights keep the residual stream in another basis than the original's
 
 
 def read_quantization(
@@ -121,4 +122,5 @@ def _read_modelslim(stated: Section, moe_layers: frozenset[int]) -> Quantization
     if "W4A8_DYNAMIC" in encodings:
         stated.choice("version", "1.0.0", required=True)  # earlier ones give each code a byte
     experts = {layer: encoding for layer, encoding in experts.items() if layer in moe_layers}
-    return Quantization("modelslim", tuple(dict.fromkeys(encodings.values())), experts)
+    is_rotated = "quarot" in stated.section("optional")
+    return Quantization("modelslim", tuple(dict.fromkeys(encodings.values())), experts, is_rotated)

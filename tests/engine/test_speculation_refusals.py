@@ -1,5 +1,6 @@
 """What --speculative-config refuses at start-up, and the unusual drafts that it takes."""
 
+import json
 import re
 
 import pytest
@@ -92,6 +93,16 @@ def test_dummy_weights_need_only_the_drafts_config(target, tmp_path):
     ]
     got, wanted = (tokens(run(engine, (make_prompt(0, 5), GREEDY))[0]) for engine in engines)
     assert got == wanted and engines[0].stats.num_drafts
+
+
+def test_a_draft_is_refused_beside_a_rotated_model(target, tmp_path):
+    (tmp_path / "config.json").write_bytes((target / "config.json").read_bytes())
+    described, draft = tmp_path / "quant_model_description.json", Section(REDUCED, "config.json")
+    described.write_text(json.dumps({"optional": {}}))
+    assert read_draft(draft, load_model_config(tmp_path)).depths == (0, 1, 2)
+    described.write_text(json.dumps({"optional": {"quarot": {"rotation_map": {}}}}))
+    with pytest.raises(StartupError, match="QuaRot has rotated"):
+        read_draft(draft, load_model_config(tmp_path))
 
 
 @pytest.mark.parametrize("ids", [None, [1, 29, 57], [2, 30, 58]])
