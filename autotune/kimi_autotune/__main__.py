@@ -36,6 +36,7 @@ def build_parser() -> argparse.ArgumentParser:
     shared.add_argument("--kv-cache-dtype", default="auto", metavar="TYPE", help="as the server's")
     for flag in ("--enable-expert-parallel", "--fp8-activations"):
         shared.add_argument(flag, action="store_true", help="as the server's")
+    shared.add_argument("--speculative-config", type=json.loads, metavar="JSON", help="as the server's")
     shared.add_argument("--hf-overrides", type=json.loads, metavar="JSON", help="laid over config.json")
     shared.add_argument(
         "--block-size", type=int, default=Settings.block_size, metavar="N", help="as the server's"

@@ -19,8 +19,9 @@ from kimi_triton.model.rehearsal import distinct_layers, made_up_clip, made_up_s
 from kimi_triton.model.vision import resize_clip
 
 
-def decode_step(requests: int, context: int) -> Step:
-    return Step(f"decode {requests} x {context}", decodes=(context,) * requests)
+def decode_step(requests: int, context: int, width: int = 1) -> Step:
+    label = f"decode {requests} x {context}" + f", {width} wide" * (width > 1)
+    return Step(label, decodes=(context,) * requests, width=width)
 
 
 def prefill_step(tokens: int, cached: int = 0) -> Step:
@@ -74,9 +75,8 @@ def cases_of(model: Model, workload: Workload, step: Step) -> list[Case]:
             photo = clip.repeat(2, axis=1).repeat(2, axis=2)  # it is halved on each side
             model.encode_media([resize_clip(model.ops, photo, (clip.shape[1], clip.shape[2]), model.device)])
         else:
-            model(
-                *made_up_step(model, workload.page_size, step.decodes, [step.prefill] if step.prefill else [])
-            )
+            prefills = [step.prefill] if step.prefill else []
+            model(*made_up_step(model, workload.page_size, step.decodes, prefills, step.width))
         if step.decodes:
             _sample(model, len(step.decodes))
 

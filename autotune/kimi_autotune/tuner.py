@@ -59,9 +59,8 @@ class Task:
 def tuning_steps(workload: Workload, interpreted: bool) -> Iterator[Step]:
     context, patches = (workload.page_size, 4) if interpreted else (CONTEXT, LAST_BUCKET)
     most_tokens = min(workload.max_tokens, LAST_BUCKET)
-    yield from (
-        decode_step(requests, context) for requests in buckets(min(workload.max_requests, most_tokens))
-    )
+    for requests in buckets(min(workload.max_requests, most_tokens)):
+        yield from (decode_step(requests, context, width) for width in workload.decode_widths)
     for tokens in buckets(most_tokens):
         # MLA attends to a prefix in a launch of its own, so one step holds both of its problems.
         yield prefill_step(tokens, context if workload.config.is_mla or tokens < 512 else 0)

@@ -10,9 +10,15 @@ from kimi_kernels import Backend
 from kimi_kernels.target import Target, use_target
 from kimi_kernels.tiles import Launch, record_launches
 from kimi_triton.checkpoint import check_formats, resolve_model
+from kimi_triton.checkpoint.draft import read_draft_config
 from kimi_triton.config import ModelConfig, load_model_config
+from kimi_triton.config.draft import DraftConfig
+from kimi_triton.engine.running.drafter import rehearsing
+from kimi_triton.engine.scheduling.sizes import Sizes, plan_sizes
+from kimi_triton.engine.scheduling.speculation import read_speculation
 from kimi_triton.errors import StartupError
 from kimi_triton.model import Model
+from kimi_triton.model.draft import Draft
 from kimi_triton.model.rehearsal import distinct_layers, rehearse
 from kimi_triton.settings import Settings
 
@@ -22,6 +28,7 @@ class Step(NamedTuple):
     decodes: tuple[int, ...] = ()  # context lengths
     prefill: tuple[int, int] | None = None  # cached and new tokens
     patches: int = 0
+    width: int = 1  # new tokens in each decode
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,8 @@ class Workload:
     max_requests: int
     max_tokens: int
     operations: tuple[str, ...] = ()  # the only ones of interest; empty for all
+    decode_widths: tuple[int, ...] = (1,)
+    draft: DraftConfig | None = None
 
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace) -> Self:
@@ -42,19 +51,24 @@ class Workload:
             "enable_expert_parallel",
             "kv_cache_dtype",
             "fp8_activations",
+            "speculative_config",
         )
         settings = Settings(**{name: getattr(arguments, name) for name in (*shared, *ranks_and_formats)})
         config = load_model_config(resolve_model(settings.model, weights=False), settings.hf_overrides)
         cache_dtype = "auto" if settings.kv_cache_dtype == "auto" else "fp8"
         config = replace(config, cache_dtype=cache_dtype, fp8_activations=settings.fp8_activations)
+        config, speculation = config.shard(settings.split), read_speculation(settings)
+        sizes = plan_sizes(settings, config)
         return cls(
             name=settings.model,
-            config=config.shard(settings.split),
+            config=config,
             dtype=getattr(torch, config.dtype if settings.dtype_name == "auto" else settings.dtype_name),
             page_size=settings.block_size,
-            max_requests=settings.max_num_seqs,
+            max_requests=sizes.num_rows,
             max_tokens=settings.max_num_batched_tokens,
             operations=tuple(arguments.op),
+            decode_widths=sizes.decode_widths,
+            draft=read_draft_config(speculation.model, config) if speculation and speculation.model else None,
         )
 
     def __str__(self) -> str:
@@ -74,8 +88,15 @@ class Workload:
         with use_target(target), record_launches(run=False) as launches, torch.inference_mode():
             check_formats(self.config, ops, "meta")
             model = Model(distinct_layers(self.config), ops, self.dtype, "meta")
-            for _ in rehearse(model, self.page_size, self.max_requests, self.max_tokens):
-                pass
+            draft = Draft(self.draft, ops, self.dtype, "meta") if self.draft else None
+            if draft:
+                draft.borrow_from(model)
+            most = self.max_requests, self.max_tokens
+            with rehearsing(
+                draft, model, Sizes(*most, self.config.max_positions, self.page_size, num_pages=0)
+            ):
+                for _ in rehearse(model, self.page_size, *most, decode_widths=self.decode_widths):
+                    pass
         known = sorted({launch.problem.operation for launch in launches})
         if unknown := [name for name in self.operations if name not in known]:
             raise StartupError(f"This model has no operation {unknown[0]!r}: choose from {', '.join(known)}.")

@@ -21,6 +21,13 @@ from kimi_triton.errors import StartupError
 from kimi_triton.model.draft import Draft
 
 
+def read_draft_config(name: str, target: ModelConfig) -> DraftConfig:
+    """What config.json alone says: a draft with a smaller vocabulary needs a head of its own."""
+    with _naming_the_draft(name):
+        config = read_draft(read_section(resolve_model(name, weights=False) / "config.json"), target)
+    return replace(config, has_head=config.decoder.vocab_size < target.vocab_size)
+
+
 def load_draft(
     name: str,
     target: ModelConfig,
@@ -32,16 +39,13 @@ def load_draft(
     groups: Groups | None = None,
 ) -> Draft:
     """`name` is a folder or a hub id. The draft is whole once it has been given `borrow_from` its target."""
+    config = read_draft_config(name, target)
     with _naming_the_draft(name):
-        config = read_draft(read_section(resolve_model(name, weights=False) / "config.json"), target)
-        is_reduced = config.decoder.vocab_size < target.vocab_size
         checkpoint = target_ids = None
-        if load_format == "dummy":
-            config = replace(config, has_head=is_reduced)
-        else:
+        if load_format != "dummy":
             checkpoint = Checkpoint(resolve_model(name, weights=True), _current_name)
             target_ids = _take_target_ids(checkpoint, config)
-            has_head = is_reduced or "lm_head.weight" in checkpoint.tensors
+            has_head = config.has_head or "lm_head.weight" in checkpoint.tensors
             config = replace(
                 config, has_embedding="embed_tokens.weight" in checkpoint.tensors, has_head=has_head
             )

@@ -1,6 +1,7 @@
 """No kernel, and no variant of one, escapes the check."""
 
 import ast
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,10 +9,13 @@ import pytest
 import torch
 
 import kimi_kernels
+from kimi_autotune.__main__ import build_parser
+from kimi_autotune.tuner import tuning_steps
 from kimi_autotune.workload import Workload
 from kimi_kernels.target import TARGETS
 from kimi_triton.config import load_model_config
 from tests.autotune.support import KIMI, QWEN, QWEN_FP8
+from tests.support.eagle import LLAMA
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +47,21 @@ def test_nothing_that_follows_the_batch_is_specialised_on(launches):
             assert name.isupper() == (annotations[name].__name__ == "constexpr")
             if isinstance(value, int) and not name.isupper():
                 assert repr(name) in decorators[f"{launch.name}_kernel"], (launch.name, name)
+
+
+def test_speculation_adds_its_wide_decodes_and_its_drafts_launches(triton_ops, tmp_path):
+    sizes = {"hidden_size": 7168, "vocab_size": 163840, "draft_vocab_size": 32000}
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | sizes))
+    flag = json.dumps({"method": "eagle3", "model": str(tmp_path), "num_speculative_tokens": 3})
+    line = ["tune", str(KIMI), "--max-num-batched-tokens", "8", "--speculative-config", flag]
+    workload = Workload.from_arguments(build_parser().parse_args(line))
+    problems = {launch.problem for launch in workload.launches(triton_ops, TARGETS["sm_90"])}
+    decodes = [dict(each.shape) for each in problems if each.operation == "decode"]
+    assert {(each["heads"], each["queries"]) for each in decodes} == {
+        (heads, queries) for heads in (64, LLAMA["num_attention_heads"]) for queries in (1, 4)
+    }
+    tuned = {(len(step.decodes), step.width) for step in tuning_steps(workload, False) if step.decodes}
+    assert tuned == {(1, 1), (1, 4), (2, 1), (2, 4)}
 
 
 def test_ascend_gets_at_most_one_program_for_each_core(triton_ops):
