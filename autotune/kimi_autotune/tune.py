@@ -40,7 +40,8 @@ def tune(workload: Workload, options: Options, json_path: Path | None) -> bool:
                 if progress.complete is None and options.out_of_time():
                     progress.complete = False
         except KeyboardInterrupt:
-            print(f"\nStopped. `tune` without --retune goes on from {progress.table}.", file=sys.stderr)
+            way_on = f" `tune` without --retune goes on from {progress.table}." if progress.table else ""
+            print(f"\nStopped.{way_on}", file=sys.stderr)
             raise
 
     rows = sorted(progress.memory.rows.values(), key=lambda row: (row["operation"], *row["shape"].values()))

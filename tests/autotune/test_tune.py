@@ -237,3 +237,13 @@ def test_the_command_tunes_with_the_real_clock(interpreted_ops, table_folder):
         result.stdout.splitlines()[-1].startswith("DONE: searched 1 problems") and "µs" not in result.stdout
     )
     assert [entry.operation for entry in stored()] == ["absorb"]
+
+
+def test_ctrl_c_before_the_device_is_known_names_no_table(monkeypatch, capsys):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("kimi_autotune.tune._follow_one_tuner", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        tune(None, None, None)
+    assert "Stopped.\n" in capsys.readouterr().err
