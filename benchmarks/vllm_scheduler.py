@@ -17,6 +17,7 @@ def vllm_step(prompts: list[list[int]], page_size: int) -> Callable[[], int]:
     from vllm.v1 import kv_cache_interface as caches
     from vllm.v1.core import kv_cache_utils
     from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
     from vllm.v1.outputs import ModelRunnerOutput
     from vllm.v1.request import Request
     from vllm.v1.structured_output import StructuredOutputManager
@@ -35,8 +36,13 @@ def vllm_step(prompts: list[list[int]], page_size: int) -> Callable[[], int]:
         device_config=config.DeviceConfig("cpu"),
     )
     whole.cache_config.num_gpu_blocks = num_pages
-    layer = caches.FullAttentionSpec(block_size=page_size, num_kv_heads=1, head_size=64, dtype=torch.float16)
-    layout = caches.KVCacheConfig(num_pages, [], [caches.KVCacheGroupSpec(["layer"], layer)])
+    page = caches.AttentionSpec(block_size=page_size, num_kv_heads=1, head_size=64, dtype=torch.float16)
+    manager = caches.ManagerConfig(FullAttentionManager, FullAttentionManager.Params())
+    group = caches.KVCacheGroup.from_layers({"layer": caches.KVCacheLayerConfig(manager, page)})
+    layout = caches.KVCacheConfig(
+        num_pages, [], [group], hash_block_size=page_size, cache_hit_alignment_tokens=page_size
+    )
+    layout.needs_kv_cache_zeroing = False
     scheduler = Scheduler(whole, layout, StructuredOutputManager(whole), block_size=page_size)
     kv_cache_utils.init_none_hash(sha256)
     hasher = kv_cache_utils.get_request_block_hasher(page_size, sha256)
@@ -49,8 +55,7 @@ def vllm_step(prompts: list[list[int]], page_size: int) -> Callable[[], int]:
         names = list(plan.num_scheduled_tokens)
         requests = (scheduler.requests[name] for name in names)
         drawn = [[1] * (each.num_computed_tokens >= each.num_prompt_tokens) for each in requests]
-        places = {name: index for index, name in enumerate(names)}
-        scheduler.update_from_output(plan, ModelRunnerOutput(names, places, drawn))
+        scheduler.update_from_output(plan, ModelRunnerOutput(names, sampled_token_ids=drawn))
         return plan.total_num_scheduled_tokens
 
     while step() != len(prompts):

@@ -25,7 +25,9 @@ def require_triton(device_type: str, extra: str | None = None) -> None:
     if not present and ascend is not None:
         raise BackendError(f"Uninstalling triton has removed triton-ascend's files too: {reinstall}.")
     if not present:
-        raise BackendError(f"Triton is not installed: install the extra `{extra}`, or pass --kernels torch.")
+        raise BackendError(
+            f"Triton is not installed: install the extra `{extra}`, or serve with --kernels torch."
+        )
     if device_type == "npu" and ascend is None:
         raise BackendError(f"Ascend needs triton-ascend, and triton is installed instead: {reinstall}.")
     if device_type == "npu" and not ascend_on_top:

@@ -78,7 +78,8 @@ def start_runner(settings: Settings, config: ModelConfig, world: World | None = 
         draft.borrow_from(model)
     if num_bytes := pack_for_cpu(model, (free_bytes - model.num_bytes) // (4 * config.split.size)):
         logger.info(
-            "16-bit copies of the dense weights, which this CPU reads faster, take %.2f GiB.", num_bytes / GIB
+            "16-bit copies of the dense weights, which this CPU reads faster, take %d MiB.",
+            -(-num_bytes // 2**20),
         )
     least(0)  # ranks finish loading at different times, and a collective would not wait that long
 
