@@ -45,7 +45,7 @@ def plan(name: str, folder: Path, rehearsal: bool, seconds_for_tuning: float) ->
     if name == "kernels":
         # A GPU also runs the slow tests, which have Kimi's widths.
         chosen = ["-k", "bfloat16 and not ascend", "-m", "not slow" if rehearsal else ""]
-        return Step([[*pytest, "tests/kernels", *chosen]], TEST_SECONDS * slower)
+        return Step([[*pytest, "tests/kernels", "-m", "", *chosen]], TEST_SECONDS * slower)
     if name == "parity":
         return Step(
             [[*pytest, "tests/model/test_parity.py", "-k", "triton and not torch"]], TEST_SECONDS * slower
@@ -54,7 +54,7 @@ def plan(name: str, folder: Path, rehearsal: bool, seconds_for_tuning: float) ->
         budget = 1200 if rehearsal else max(1, int(seconds_for_tuning - LAST_ROUND_SECONDS))
         return Step([["kimi_autotune", "tune", *model, "--budget", str(budget)]], budget + LAST_ROUND_SECONDS)
     if rehearsal:  # with no GPU the command counts, so the timed path runs in its tests, on a stand-in timer
-        timed = [*pytest, "tests/autotune/test_bench.py", "-k", "timed_path"]
+        timed = [*pytest, "tests/autotune/test_bench.py", "-m", "slow", "-k", "timed_path"]
         return Step([["kimi_autotune", "bench", *model], timed], BENCH_SECONDS * slower)
     chart = ["--roofline", str(folder / "roofline.png")] if find_spec("matplotlib") else []
     return Step([["kimi_autotune", "bench", *model, *chart]], BENCH_SECONDS)

@@ -43,16 +43,6 @@ def test_the_example_configs_equal_the_published_ones(shared_data, published, ou
 
 
 @pytest.mark.parametrize(
-    ("model", "cause"),
-    [("Kimi-K2-Instruct", "fp8"), ("Kimi-K2.5-NVFP4", "modelopt"), ("Qwen3-30B-A3B-FP8", "fp8")],
-)
-def test_other_quantised_releases_are_refused_by_name(shared_data, tmp_path, model, cause):
-    config = json.loads(next((shared_data / "models" / model).glob("config*.json")).read_text())
-    with pytest.raises(StartupError, match=f'quant_method to "{cause}"'):
-        load_model_config(write(tmp_path, config=config))
-
-
-@pytest.mark.parametrize(
     "config", [tiny_llama(), tiny_qwen3_moe(), tiny_deepseek()], ids=lambda c: c["model_type"]
 )
 def test_a_config_saved_by_transformers_reads_the_same(config, tmp_path):

@@ -24,9 +24,7 @@ FIXED = {
 
 @dataclass(frozen=True)
 class DraftConfig:
-    decoder: (
-        ModelConfig  # one rank's part; its vocabulary is the head's, which may be smaller than the target's
-    )
+    decoder: ModelConfig  # one rank's part, with the head's vocabulary, which may be the smaller
     target: ModelConfig  # the same rank's part
     depths: tuple[int, ...]  # the target's residual stream is read after this many of its layers
     fc_norm: bool  # each of those is normalised before they are fused

@@ -57,7 +57,9 @@ class Draft(Decoder):
         self.norm = RMSNorm(place, hidden, config.norm_eps)
         if eagle.has_head:
             self.lm_head = Weight(place, config.vocab_rows, hidden)
-        self.register_buffer("target_ids", torch.arange(config.vocab_size, dtype=torch.int32, device=device))
+        self.register_buffer(
+            "target_ids", torch.tensor(range(config.vocab_size), dtype=torch.int32, device=device)
+        )
 
     @property
     def layer(self) -> DraftLayer:

@@ -16,6 +16,8 @@ def frequencies(width: int, base: float, device: torch.device) -> Tensor:
 
 
 def text_table(rope: RopeConfig, num_positions: int, device: torch.device) -> Tensor:
+    if device.type == "meta":  # arithmetic there imports torch's compiler, which adds seconds to every start
+        return torch.empty(num_positions, 2, rope.width // 2, dtype=torch.float32, device=device)
     plain = frequencies(rope.width, rope.base, device)
     slowed = torch.tensor(rope.slowed_shares, dtype=torch.float32, device=device)
     blended = plain * (1 - slowed) + plain / rope.factor * slowed

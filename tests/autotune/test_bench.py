@@ -127,6 +127,7 @@ def timed(interpreted_ops, monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_timed_path_reports_limits_shares_baselines_and_a_whole_step(
     timed, workload_of, tmp_path, capsys
 ):

@@ -24,6 +24,7 @@ def spoil(monkeypatch, kernel, damage):
     monkeypatch.setattr(tiles, "_runners", [run])
 
 
+@pytest.mark.slow
 def test_a_sound_device_starts_and_has_checked_what_it_serves_with(triton_ops, caplog):
     with caplog.at_level(logging.INFO), record_launches(run=True) as launches:
         llm = LLM(MINI_KIMI, kernels="triton", **SMALL)

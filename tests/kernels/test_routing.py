@@ -40,7 +40,8 @@ def test_nan_logits_choose_real_experts_and_stay_visible(ops, name):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "top_k", "experts", "tile_rows"), [(9, 8, 384, 8), (37, 3, 5, 16), (513, 6, 64, 32)]
+    ("tokens", "top_k", "experts", "tile_rows"),
+    [(9, 8, 384, 8), (37, 3, 5, 16), pytest.param(513, 6, 64, 32, marks=pytest.mark.slow)],
 )
 def test_group_by_expert(ops, tokens, top_k, experts, tile_rows):
     ids = torch.randint(-1, experts, (tokens, top_k), dtype=torch.int32)

@@ -1,5 +1,9 @@
 """What a step asks of the device, apart from the arithmetic inside the operations."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -94,3 +98,13 @@ def test_a_rank_runs_on_the_meta_device(config, tmp_path):
     replay = MetaReplay(recorder.results)
     logits = step(Model(shard, replay, torch.bfloat16, "meta"))
     assert (logits.shape, logits.dtype, replay.results) == ((4, 512), torch.float32, [])
+
+
+def test_planning_a_load_does_not_import_torchs_compiler():
+    code = (
+        "import sys; from kimi_triton import LLM; "
+        "LLM('examples/mini-kimi', speculative_config="
+        "{'method': 'eagle3', 'num_speculative_tokens': 2, 'model': 'examples/mini-kimi-eagle3'}); "
+        "assert 'torch._dynamo' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
