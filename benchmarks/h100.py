@@ -45,7 +45,7 @@ def plan(name: str, folder: Path, rehearsal: bool, seconds_for_tuning: float) ->
     if name == "kernels":
         # A GPU also runs the slow tests, which have Kimi's widths.
         chosen = ["-k", "bfloat16 and not ascend", "-m", "not slow" if rehearsal else ""]
-        return Step([[*pytest, "tests/kernels", "-m", "", *chosen]], TEST_SECONDS * slower)
+        return Step([[*pytest, "tests/kernels", *chosen]], TEST_SECONDS * slower)
     if name == "parity":
         return Step(
             [[*pytest, "tests/model/test_parity.py", "-k", "triton and not torch"]], TEST_SECONDS * slower
