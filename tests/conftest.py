@@ -1,6 +1,7 @@
 """Fixtures for every test folder. Tests run on an accelerator where there is one, else on the CPU."""
 
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -16,6 +17,9 @@ settings.load_profile("seeded")
 # No test, and no process that one starts, reads or writes the user's tuning tables.
 _tables = tempfile.TemporaryDirectory(prefix="kimi-triton-tables-")
 os.environ["KIMI_TRITON_CACHE"] = _tables.name
+
+# A shell starts background jobs with SIGINT ignored, and the tests of Ctrl-C need it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

@@ -58,6 +58,7 @@ def test_one_kernel():
     assert ours == twins and ours.endswith("sum to 2.827")
 
 
+@pytest.mark.slow
 def test_tune(tmp_path):
     pytest.importorskip("triton")
     run_example("tune.sh", tmp_path)

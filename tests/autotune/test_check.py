@@ -35,6 +35,7 @@ def test_hopper_rejects_oversized_tiles_tf32_and_spills():
 
 
 @needs_gpu_compiler
+@pytest.mark.slow
 def test_amd_rejects_oversized_tiles():
     reports = probe("gfx942")
     assert reports["chosen"]["matrix_instruction"] == "mfma"

@@ -82,6 +82,7 @@ def test_a_gain_within_the_noise_keeps_the_heuristic(run, space, norm):
     assert stored()[0].tiles["m"] == 1
 
 
+@pytest.mark.slow
 def test_wrong_failing_dying_and_hanging_candidates_are_dropped(run, space, norm, monkeypatch, capsys):
     def price(launch):
         if launch.tiles.n == 512:
@@ -114,12 +115,14 @@ def test_a_skipped_write_is_not_hidden_by_reused_memory():
     assert idle.mismatch(idle.expected()).startswith("result 0 is off by nan")
 
 
+@pytest.mark.slow
 def test_timing_an_in_place_kernel_does_not_spoil_the_next_check(run, space, workload_of):
     space("rotate_pairs", warps=(2, 4))
     result = run(workload_of(tiny_kimi()["text_config"], "rotate_pairs", tokens=2), lambda launch: 1)
     assert result["problems"] and not result["faults"]
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_finished_rounds_and_the_next_run_goes_on(run, space, norm, tmp_path):
     parent, log = os.getpid(), tmp_path / "timed"
 
@@ -150,6 +153,7 @@ def test_ctrl_c_keeps_the_finished_rounds_and_the_next_run_goes_on(run, space, n
     assert timed_by_a_run(retune=True) == set(range(12))
 
 
+@pytest.mark.slow
 def test_a_crash_does_not_end_a_retune(run, space, workload_of):
     def price(launch):
         if launch.tiles.programs == 9 and dict(launch.problem.shape)["tokens"] == 2:
@@ -163,6 +167,7 @@ def test_a_crash_does_not_end_a_retune(run, space, workload_of):
     assert [entry.tiles["programs"] for entry in stored()] == [5, 5]
 
 
+@pytest.mark.slow
 def test_a_budget_goes_to_where_the_model_spends_its_time(run, space, workload_of, monkeypatch):
     clock = [0.0]
 
@@ -184,6 +189,7 @@ def test_a_budget_too_small_to_tune_anything_fails(run, norm, capsys):
     assert "budget ended before" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_problems_that_new_tiles_create_are_tuned_too(run, space, workload_of, interpreted_ops):
     """The gate/up's m is in the down's problem, and its splits add or remove a launch."""
     workload = workload_of(tiny_qwen3_moe(hidden_size=512, mlp_only_layers=[0]), "gate_up", "down", "swiglu")
@@ -221,6 +227,7 @@ def test_a_damaged_table_stops_the_tuner_before_it_spends_time(run, norm, table_
 
 
 @needs_gpu_compiler
+@pytest.mark.slow
 def test_pruning_drops_what_does_not_fit_without_running_it():
     result = run_module("tests.autotune.probes", "prune")
     assert result.returncode == 0, result.stderr

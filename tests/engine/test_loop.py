@@ -92,6 +92,7 @@ def test_every_kind_of_run_at_once_matches_the_plain_run_on_triton(traffic, trit
     assert engine.stats.num_preemptions and engine.stats.num_cached_tokens
 
 
+@pytest.mark.slow
 def test_padded_chunked_batches_on_triton_match_the_plain_run(traffic, triton_ops):
     folder, requests, _ = traffic
     requests = [(prompt, dataclasses.replace(params, max_tokens=3)) for prompt, params in requests[1:3]]

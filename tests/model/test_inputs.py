@@ -48,4 +48,4 @@ def test_the_rotary_table_agrees_with_transformers_over_kimis_whole_context():
     frequencies, amplitude = ROPE_INIT_FUNCTIONS["yarn"](AutoConfig.for_model(**text))
     angles = torch.arange(262144.0)[:, None] * frequencies
     expected = amplitude * torch.stack((angles.cos(), angles.sin()), dim=1)
-    assert (text_table(config.rope, config.max_positions, "cpu") - expected).abs().max() < 1e-3
+    assert (text_table(config.rope, config.max_positions, torch.device("cpu")) - expected).abs().max() < 1e-3
