@@ -65,7 +65,10 @@ class Launch(NamedTuple):
     @property
     def options(self) -> dict[str, int]:
         tiles = self.tiles
-        options = {"num_warps": tiles.warps, "num_stages": tiles.stages} if tiles.warps else {}
+        if not tiles.warps:  # not a GPU's tiles
+            return {}
+        # Triton 3.10 is to stop fusing multiplies and adds unless asked, and 3.9 warns of it.
+        options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "enable_fp_fusion": True}
         return options | {"maxnreg": tiles.registers} if tiles.registers else options
 
     @property
