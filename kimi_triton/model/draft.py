@@ -57,6 +57,7 @@ class Draft(Decoder):
         self.norm = RMSNorm(place, hidden, config.norm_eps)
         if eagle.has_head:
             self.lm_head = Weight(place, config.vocab_rows, hidden)
+        # Not `arange`, which on the meta device imports torch's compiler.
         self.register_buffer(
             "target_ids", torch.tensor(range(config.vocab_size), dtype=torch.int32, device=device)
         )
